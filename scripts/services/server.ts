@@ -108,7 +108,8 @@ function control(sandbox: Sandbox, launch: Launch): NativeServer {
       release("SIGKILL");
     } else {
       release("SIGCONT");
-      child.kill(launch.shutdownSignal ?? "SIGTERM");
+      // Not `child.kill`: under Deno it marks the child as ended before it has.
+      process.kill(runningPid(), launch.shutdownSignal ?? "SIGTERM");
     }
     await exited(child);
   }
