@@ -1,0 +1,120 @@
+import * as v from "valibot";
+import { quote } from "../error-text.ts";
+import { type ExchangeOption, exchangeOption } from "../events/event.ts";
+import { doneTtlMsOption, leaseMsOption } from "../guard/guard.ts";
+import * as option from "../options.ts";
+import type { Exchange } from "../ports/broker.ts";
+import { findContradiction } from "./contradictions.ts";
+import { type Handler, type HandlerOptions, parseHandler } from "./handler.ts";
+
+/** How a queue is declared and consumed. */
+export interface QueueOptions {
+  /** The queue's name, and the scope within which duplicates are told apart. */
+  queue: string;
+  /** Most unacknowledged messages, and so most handlers at once. Default: 10. */
+  prefetch?: number;
+  /** The wait before each retry. Default: `[1000, 10000, 60000, 600000]`, so five attempts. */
+  retryDelaysMs?: readonly number[];
+  /** The longest handler run. Must be under `consumerTimeoutMs`. Default: 300000. */
+  timeoutMs?: number;
+  /** How soon a dead worker's event is taken over. Renewed during a run. Default: 30000. */
+  leaseMs?: number;
+  /** How long a done event is remembered. Default: 86400000, one day. */
+  doneTtlMs?: number;
+  /** What the broker's own `consumer_timeout` is set to. Default: 1800000, as the broker's. */
+  consumerTimeoutMs?: number;
+  /** The delay queues are named `<prefix>.<ms>`. Default: `<queue>.retry`. */
+  retryQueuePrefix?: string;
+  /**
+   * `"side-queues"` declares only the delay and parking queues, around a queue that someone else
+   * owns. `"none"` declares nothing. What is not declared must exist at start-up. Default: `"all"`.
+   */
+  declare?: "all" | "side-queues" | "none";
+  /** For the main queue alone. Default: `"quorum"`. */
+  queueType?: "quorum" | "classic";
+  /** With this many messages waiting, publishes reject with `QUEUE_FULL`. Default: no limit. */
+  maxLength?: number;
+  /** As `maxLength`, in bytes of bodies. Default: no limit. */
+  maxBytes?: number;
+  /** The broker delivers to one worker at a time, and the others stand by. Default: false. */
+  singleActiveConsumer?: boolean;
+  /** Bindings from one exchange to another, declared with the queue. Default: none. */
+  exchangeBindings?: readonly { from: ExchangeOption; to: ExchangeOption; key: string }[];
+}
+
+/** What {@link defineConsumer} takes: a queue, and one handler or several. */
+export type ConsumerOptions<Payload, Tx = unknown> = QueueOptions &
+  (
+    | (HandlerOptions<Payload, Tx> & { handlers?: never })
+    | {
+        /** Chosen by the AMQP `type`, or else by the routing key. Made by `defineHandler`. */
+        handlers: readonly Handler<Tx>[];
+      }
+  );
+
+type Limit = "maxLength" | "maxBytes";
+
+/** A queue with its handlers and every default filled in. Made by {@link defineConsumer}. */
+export interface Consumer<Tx = unknown>
+  extends
+    Readonly<Required<Omit<QueueOptions, Limit | "exchangeBindings">>>,
+    Readonly<Pick<QueueOptions, Limit>> {
+  readonly exchangeBindings: readonly { from: Exchange; to: Exchange; key: string }[];
+  readonly handlers: readonly Handler<Tx>[];
+  /** False for a consumer given one `event`, which takes whatever its queue holds. */
+  readonly dispatches: boolean;
+}
+
+/** RabbitMQ refuses a message TTL of more than ten years. */
+export const MAX_DELAY_MS = 315_360_000_000;
+
+const consumerOptions = option.optionsOf({
+  queue: option.name,
+  event: v.optional(v.unknown()),
+  handle: v.optional(v.unknown()),
+  key: v.optional(v.unknown()),
+  bindings: v.optional(v.unknown()),
+  handlers: v.optional(option.listOf(option.objectWith<Handler>("handle", "a defineHandler()"))),
+  prefetch: v.optional(option.wholeNumber(1, 65_535), 10),
+  retryDelaysMs: v.optional(
+    option.listOf(option.wholeNumber(1, MAX_DELAY_MS)),
+    [1000, 10_000, 60_000, 600_000],
+  ),
+  timeoutMs: v.optional(option.wholeNumber(1), 300_000),
+  leaseMs: leaseMsOption,
+  doneTtlMs: doneTtlMsOption,
+  consumerTimeoutMs: v.optional(option.wholeNumber(1), 1_800_000),
+  retryQueuePrefix: v.optional(option.name),
+  declare: v.optional(option.oneOf("all", "side-queues", "none"), "all"),
+  queueType: v.optional(option.oneOf("quorum", "classic"), "quorum"),
+  maxLength: v.optional(option.wholeNumber(1)),
+  maxBytes: v.optional(option.wholeNumber(1)),
+  singleActiveConsumer: v.optional(v.boolean("must be true or false"), false),
+  exchangeBindings: v.optional(
+    option.listOf(
+      option.optionsOf({ from: exchangeOption, to: exchangeOption, key: option.shortText }),
+    ),
+    [],
+  ),
+});
+
+/** Describes a queue and what to do with its events. Nothing runs until `startWorker`. */
+export function defineConsumer<Tx = unknown, Payload = unknown>(
+  options: ConsumerOptions<Payload, Tx>,
+): Consumer<Tx> {
+  const parsed = option.parseOptions("defineConsumer", consumerOptions, options);
+  const { event, handle, key, bindings, handlers, ...queueOptions } = parsed;
+  const where = `defineConsumer ${quote(parsed.queue)}`;
+  if (handlers && (event ?? handle ?? key ?? bindings) !== undefined) {
+    throw option.invalidOptions(where, "with handlers, event, handle, key and bindings go in each");
+  }
+  const consumer: Consumer = {
+    ...queueOptions,
+    retryQueuePrefix: parsed.retryQueuePrefix ?? `${parsed.queue}.retry`,
+    handlers: handlers ?? [parseHandler(where, { event, handle, key, bindings })],
+    dispatches: handlers !== undefined,
+  };
+  const contradiction = findContradiction(consumer);
+  if (contradiction) throw option.invalidOptions(where, contradiction);
+  return consumer;
+}

@@ -1,0 +1,65 @@
+import * as v from "valibot";
+import { type EventDefinition, eventOption, type ReceivedEvent } from "../events/event.ts";
+import type { GuardContext } from "../guard/lease.ts";
+import * as option from "../options.ts";
+import type { Headers } from "../ports/broker.ts";
+
+/** What a handler is told about its run. */
+export interface HandlerContext<Tx = unknown> extends GuardContext<Tx> {
+  /** The queue that the message came from. */
+  readonly queue: string;
+  /** Counts from 1. Only failures raise it: a redelivery or an outage does not. */
+  readonly attempt: number;
+  /** What tells duplicates apart: the business key, or else the event's id. */
+  readonly key: string;
+  /** The routing key that the producer used, on a retry too. */
+  readonly routingKey: string;
+  /** The message's AMQP headers. */
+  readonly headers: Headers;
+  /** The AMQP `correlation_id`, if the producer set one. */
+  readonly correlationId: string | undefined;
+}
+
+/** One kind of event and what to do with it. */
+export interface HandlerOptions<Payload, Tx = unknown> {
+  /** What arrives. Made by `defineEvent`. */
+  event: EventDefinition<unknown, Payload>;
+  /** Return to mark the event done. Throw to retry it, or throw `PermanentError` to park it. */
+  handle: (event: ReceivedEvent<Payload>, context: HandlerContext<Tx>) => unknown;
+  /** A business key: events of this name with the same key are duplicates. Default: the id. */
+  key?: (event: ReceivedEvent<Payload>) => string;
+  /** Binding keys, with `*` and `#` on a topic exchange. Default: the event's routing key. */
+  bindings?: readonly string[];
+}
+
+/** One entry of a consumer's `handlers`. Made by {@link defineHandler}. */
+export interface Handler<Tx = unknown> extends Readonly<HandlerOptions<unknown, Tx>> {
+  readonly bindings: readonly string[];
+}
+
+const handlerOptions = option.optionsOf({
+  event: eventOption,
+  handle: option.callback<Handler["handle"]>(),
+  key: v.optional(option.callback<Handler["key"]>()),
+  bindings: v.optional(option.listOf(option.shortText)),
+});
+
+/** Pairs an event with its typed handler, for a queue that carries several kinds of event. */
+export function defineHandler<Tx = unknown, Payload = unknown>(
+  options: HandlerOptions<Payload, Tx>,
+): Handler<Tx> {
+  return parseHandler("defineHandler", options);
+}
+
+export function parseHandler(where: string, options: unknown): Handler {
+  const { event, handle, key, bindings } = option.parseOptions(where, handlerOptions, options);
+  if (bindings && !event.exchange) {
+    throw option.invalidOptions(where, "bindings need an exchange; set one in defineEvent");
+  }
+  const wildcard = bindings?.find((binding) => /(?:^|\.)[*#](?:\.|$)/.test(binding));
+  if (wildcard && event.exchange?.type === "direct") {
+    const fault = `the binding "${wildcard}" has a wildcard, which only a topic exchange reads`;
+    throw option.invalidOptions(where, fault);
+  }
+  return { event, handle, key, bindings: bindings ?? [event.routingKey] };
+}

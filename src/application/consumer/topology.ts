@@ -1,0 +1,83 @@
+import type { Binding, Broker, Exchange, Queue, Topology } from "../ports/broker.ts";
+import type { Consumer } from "./consumer.ts";
+
+// exchange -> <queue> --retry--> <queue>.retry.<ms> --TTL--> <queue>
+//                '--park--> <queue>.parked
+
+/** The delay for a message that has not failed but must wait. Its queue always exists. */
+export const WAIT_MS = 1000;
+
+type Schedule = Pick<Consumer, "retryDelaysMs" | "retryQueuePrefix">;
+
+export function parkingQueue(queue: string): string {
+  return `${queue}.parked`;
+}
+
+/** One queue per delay, since a queue expires messages only from its head. */
+export function delayQueue({ retryQueuePrefix }: Schedule, delayMs: number): string {
+  return `${retryQueuePrefix}.${delayMs}`;
+}
+
+export function delaysOf({ retryDelaysMs }: Schedule): number[] {
+  return [...new Set([WAIT_MS, ...retryDelaysMs])].sort((a, b) => a - b);
+}
+
+/** The parking queue, the main queue, then the delay queues: each after the one it feeds. */
+export function queuesOf(consumer: Consumer<never>): Queue[] {
+  const { queue, queueType, maxLength, maxBytes, singleActiveConsumer } = consumer;
+  const parking = parkingQueue(queue);
+  return [
+    { name: parking, type: "quorum" },
+    {
+      name: queue,
+      type: queueType,
+      deadLetterTo: parking,
+      maxLength,
+      maxBytes,
+      singleActiveConsumer,
+    },
+    ...delaysOf(consumer).map((ttlMs): Queue => {
+      return { name: delayQueue(consumer, ttlMs), type: "quorum", ttlMs, deadLetterTo: queue };
+    }),
+  ];
+}
+
+export function topologyOf(consumer: Consumer<never>): Topology {
+  const { queue, declare } = consumer;
+  const isOurs = ({ name }: Queue): boolean =>
+    declare === "all" || (declare === "side-queues" && name !== queue);
+  const queues = queuesOf(consumer);
+  return {
+    ...(declare === "all" ? routesOf(consumer) : { exchanges: [], bindings: [] }),
+    queues: queues.filter(isOurs),
+    foreignQueues: queues.filter((other) => !isOurs(other)).map(({ name }) => name),
+  };
+}
+
+function routesOf(consumer: Consumer<never>): Pick<Topology, "exchanges" | "bindings"> {
+  const exchanges: Exchange[] = [];
+  const bindings: Binding[] = [];
+  for (const { event, bindings: keys } of consumer.handlers) {
+    if (!event.exchange) continue;
+    exchanges.push(event.exchange);
+    const exchange = event.exchange.name;
+    bindings.push(...keys.map((key) => ({ exchange, key, to: { queue: consumer.queue } })));
+  }
+  for (const { from, to, key } of consumer.exchangeBindings) {
+    exchanges.push(from, to);
+    bindings.push({ exchange: from.name, key, to: { exchange: to.name } });
+  }
+  return { exchanges, bindings };
+}
+
+/**
+ * Declares what the consumers need, without consuming, and resolves to their queues' names.
+ * A worker does this by itself; call it to let events queue up before the first one starts.
+ */
+export async function declareTopology(
+  broker: Broker,
+  consumers: readonly Consumer<never>[],
+): Promise<string[]> {
+  for (const consumer of consumers) await broker.declare(topologyOf(consumer));
+  return consumers.flatMap(queuesOf).map(({ name }) => name);
+}

@@ -1,0 +1,50 @@
+import { truncate } from "../error-text.ts";
+
+/** The part of Standard Schema (standardschema.dev) that oncehop uses. */
+export interface StandardSchema<Input = unknown, Output = Input> {
+  readonly "~standard": {
+    readonly validate: (value: unknown) => Verdict<Output> | Promise<Verdict<Output>>;
+    readonly types?: { readonly input: Input; readonly output: Output } | undefined;
+  };
+}
+
+export type Verdict<Output> =
+  { readonly value: Output; readonly issues?: undefined } | { readonly issues: readonly Issue[] };
+
+export interface Issue {
+  readonly message: string;
+  readonly path?: readonly (PropertyKey | { readonly key: PropertyKey })[] | undefined;
+}
+
+const MAX_ISSUES = 5;
+
+// valibot, zod and arktype end a message with the offending value, which must stay out of logs.
+const QUOTED_VALUE = /(?:[,:]| but) received .*| \(was .*/is;
+
+/** Names each field at fault, what was expected and what kind of value it holds instead. */
+export function describeIssues(issues: readonly Issue[], payload: unknown): string {
+  const faults = issues.slice(0, MAX_ISSUES).map(({ message, path = [] }) => {
+    const keys = path.map((step) => (typeof step === "object" ? step.key : step));
+    const field = truncate(["payload", ...keys.map(String)].join("."), 200);
+    const value = valueAt(payload, keys);
+    if (value === undefined) return `${field} is missing`;
+    return `${field}: ${truncate(message.replace(QUOTED_VALUE, ""), 200)} (got ${kindOf(value)})`;
+  });
+  if (issues.length > MAX_ISSUES) faults.push(`and ${issues.length - MAX_ISSUES} more`);
+  return faults.join("; ");
+}
+
+export function valueAt(value: unknown, path: readonly PropertyKey[]): unknown {
+  for (const key of path) {
+    if (typeof value !== "object" || value === null || !Object.hasOwn(value, key)) return undefined;
+    value = (value as Record<PropertyKey, unknown>)[key];
+  }
+  return value;
+}
+
+export function kindOf(value: unknown): string {
+  if (value === null || value === undefined) return String(value);
+  if (typeof value === "bigint") return "an integer beyond 2^53, which only a bigint holds exactly";
+  if (Array.isArray(value)) return "an array";
+  return typeof value === "object" ? "an object" : `a ${typeof value}`;
+}

@@ -1,0 +1,92 @@
+import { Buffer } from "node:buffer";
+import { describeError, quote } from "../error-text.ts";
+import { OncehopError } from "../errors.ts";
+import { OUR_HEADER_PREFIX } from "../headers.ts";
+import { invalidOptions, isShortText, MAX_NAME_BYTES } from "../options.ts";
+import { type Headers, NO_HEADERS, type OutgoingMessage } from "../ports/broker.ts";
+import type { EventDefinition } from "./event.ts";
+import { idFault, normalizeId } from "./id.ts";
+import { idAsText, readEvent } from "./read-event.ts";
+import { valueAt } from "./schema.ts";
+
+/** What may differ from one publish to the next. */
+export interface PublishOptions {
+  /** Pass the same id to send the same event again. Default: a new UUID. */
+  id?: string;
+  /** Default: the event's routing key. */
+  routingKey?: string;
+  /** AMQP headers. Names that start with `x-oncehop-` are left out. Default: none. */
+  headers?: Headers;
+  /** The AMQP `correlation_id`. Default: none. */
+  correlationId?: string;
+}
+
+/**
+ * Turns a payload into a message. The bytes are then read back as a consumer would read them, so a
+ * value that does not survive the trip (NaN, a Map, a missing field) is refused here, not parked there.
+ */
+export async function writeEvent<Input>(
+  definition: EventDefinition<Input, unknown>,
+  payload: Input,
+  options: PublishOptions,
+): Promise<OutgoingMessage> {
+  checkOptions(options);
+  const { bare, codec, limits } = definition;
+  const id = chooseId(definition, payload, options);
+  const timestamp = new Date();
+  const value = bare ? payload : { event_id: id, created_at: timestamp.toISOString(), payload };
+  const headers = options.headers ? withoutOurs(options.headers) : NO_HEADERS;
+  let tooLarge = false;
+  try {
+    const message: OutgoingMessage = {
+      body: codec ? codec.encode(value) : Buffer.from(JSON.stringify(value)),
+      exchange: definition.exchange?.name ?? "",
+      routingKey: options.routingKey ?? definition.routingKey,
+      headers: bare?.idHeader ? { ...headers, [bare.idHeader]: id } : headers,
+      messageId: id,
+      type: definition.name,
+      contentType: codec?.contentType ?? "application/json",
+      correlationId: options.correlationId,
+      timestamp,
+    };
+    tooLarge = message.body.length > limits.maxBodyBytes;
+    await readEvent(definition, message);
+    return message;
+  } catch (cause) {
+    const reason = `cannot publish ${quote(definition.name)}: ${describeError(cause).message}`;
+    throw new OncehopError(tooLarge ? "TOO_LARGE" : "INVALID_PAYLOAD", reason, { id, cause });
+  }
+}
+
+function checkOptions(options: PublishOptions): void {
+  for (const name in options) {
+    if (name === "id" || name === "headers") continue;
+    if (name !== "routingKey" && name !== "correlationId") {
+      const known = "the options are id, routingKey, headers, correlationId";
+      throw invalidOptions("publish", `${name} is not an option; ${known}`);
+    }
+    if (options[name] !== undefined && !isShortText(options[name])) {
+      throw invalidOptions("publish", `${name} must be text of at most ${MAX_NAME_BYTES} bytes`);
+    }
+  }
+}
+
+function chooseId({ bare }: EventDefinition, payload: unknown, options: PublishOptions): string {
+  if (options.id === undefined && !bare?.idField) return crypto.randomUUID();
+  const id = bare?.idField ? idAsText(valueAt(payload, bare.idField.split("."))) : options.id;
+  const fault = idFault(id, MAX_NAME_BYTES);
+  if (fault && bare?.idField) {
+    throw new OncehopError("INVALID_PAYLOAD", `payload.${bare.idField}, the event's id, ${fault}`);
+  }
+  if (fault) throw invalidOptions("publish", `id ${fault}`);
+  if (options.id !== undefined && normalizeId(options.id) !== normalizeId(id as string)) {
+    throw invalidOptions("publish", `id differs from payload.${bare?.idField}; leave it out`);
+  }
+  return normalizeId(id as string);
+}
+
+/** A handler that passes its own headers on must not pass its attempt count on with them. */
+function withoutOurs(headers: Headers): Headers {
+  const entries = Object.entries(headers);
+  return Object.fromEntries(entries.filter(([name]) => !name.startsWith(OUR_HEADER_PREFIX)));
+}

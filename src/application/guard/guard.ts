@@ -1,0 +1,144 @@
+import * as v from "valibot";
+import { quote } from "../error-text.ts";
+import { hasCode, ignore, OncehopError } from "../errors.ts";
+import { DEFAULT_LIMITS } from "../events/event.ts";
+import { idFault } from "../events/id.ts";
+import * as option from "../options.ts";
+import { Outage } from "../outage.ts";
+import type { Clock } from "../ports/clock.ts";
+import type { IdempotencyStore } from "../ports/store.ts";
+import { systemClock } from "../system-clock.ts";
+import { type GuardContext, Lease } from "./lease.ts";
+import { keyPrefix, storeKey } from "./store-key.ts";
+
+/** What {@link IdempotencyGuard} takes. */
+export interface GuardOptions {
+  /** Ids are told apart within one scope only. A consumer's scope is its queue. */
+  scope: string;
+  /** How soon a dead process's work can be taken over. Renewed while it runs. Default: 30000. */
+  leaseMs?: number;
+  /** How long a done id is remembered. Default: 86400000, one day. */
+  doneTtlMs?: number;
+  /** The longest id. Default: 1024. */
+  maxKeyBytes?: number;
+  /** Default: real time. */
+  clock?: Clock;
+}
+
+/** Whether the work ran this time, and if so what it returned. */
+export type GuardResult<T> = { ran: true; value: T } | { ran: false; value: undefined };
+
+/**
+ * Runs a piece of work at most once per id, across processes. It knows no broker.
+ *
+ * 1. The done key exists: skip.
+ * 2. Create the processing key with a fresh token, only if it is absent.
+ * 3. Look at the done key again: someone may have finished between 1 and 2.
+ * 4. Run the work, renewing the lease.
+ * 5. On success, write the done key.
+ * 6. Delete the processing key only if it still holds this token.
+ * 7. On failure, write no done key, and pass the error on.
+ */
+export class IdempotencyGuard<Tx = undefined> {
+  readonly #store: IdempotencyStore<Tx>;
+  readonly #options: Required<GuardOptions>;
+  readonly #prefix: string;
+  readonly #finish: Finish<Tx>;
+
+  constructor(store: IdempotencyStore<Tx>, options: GuardOptions) {
+    option.parseOptions("IdempotencyGuard", v.object({ store: storeOption }), { store });
+    this.#options = option.parseOptions("IdempotencyGuard", guardOptions, options);
+    this.#store = store;
+    this.#prefix = keyPrefix(options.scope);
+    const { clock, doneTtlMs } = this.#options;
+    const giveUp = (error: unknown): boolean => hasCode(error, "CLOSED");
+    this.#finish = { store, doneTtlMs, outage: new Outage(clock), giveUp };
+  }
+
+  /**
+   * Runs `work` unless `id` is done. Rejects with `BUSY` while someone else is running it, with the
+   * store's error if it cannot be asked, and with whatever `work` throws.
+   */
+  async run<T>(
+    id: string,
+    work: (context: GuardContext<Tx>) => T | Promise<T>,
+  ): Promise<GuardResult<T>> {
+    const { clock, leaseMs, maxKeyBytes } = this.#options;
+    const fault = idFault(id, maxKeyBytes);
+    if (fault) throw option.invalidOptions("guard.run", `the id ${fault}`);
+
+    const lease = new Lease(this.#store, clock, storeKey(this.#prefix, id), leaseMs);
+    const state = await lease.claim(); // 1 to 3
+    if (state === "done") return { ran: false, value: undefined };
+    if (state === "busy") throw new OncehopError("BUSY", `${quote(id)} is being run`, { id });
+    return { ran: true, value: await runClaimed(lease, work, this.#finish) };
+  }
+}
+
+/** Where a claimed run is recorded, and how long to insist when the store fails. */
+export interface Finish<Tx> {
+  readonly store: IdempotencyStore<Tx>;
+  readonly doneTtlMs: number;
+  readonly outage: Outage;
+  readonly giveUp: (error: unknown) => boolean;
+}
+
+/** Steps 4 to 7. The worker shares them, and claims in its own, more patient way. */
+export async function runClaimed<T, Tx>(
+  lease: Lease<Tx>,
+  work: (context: GuardContext<Tx>) => T | Promise<T>,
+  { store, doneTtlMs, outage, giveUp }: Finish<Tx>,
+): Promise<T> {
+  let value: T;
+  try {
+    if (!lease.check()) throw lease.abortReason!;
+    value = await work(lease); // 4
+    if (lease.mayHaveStoppedEarly) throw lease.abortReason!;
+    lease.workIsOver();
+  } catch (error) {
+    lease.check();
+    await release(store, lease); // 6
+    throw error; // 7
+  }
+  try {
+    // The work has had its effect, so a failed write is repeated and the work never is.
+    const answer = await outage.retry(() => store.complete(lease, doneTtlMs), giveUp); // 5 and 6
+    if (answer === "rolled-back") throw new OncehopError("ROLLED_BACK", "the work was rolled back");
+    return value;
+  } finally {
+    lease.end();
+  }
+}
+
+/** A release that fails only delays the next run until the lease lapses. */
+export function release<Tx>(store: IdempotencyStore<Tx>, lease: Lease<Tx>): Promise<void> {
+  lease.end();
+  return store.release(lease).catch(ignore);
+}
+
+export const storeOption: v.GenericSchema<IdempotencyStore<unknown>> = option.objectWith<
+  IdempotencyStore<unknown>
+>("claim", "a store, such as redisStore(url)");
+
+export const clockOption: v.GenericSchema<Clock | undefined, Clock> = v.optional(
+  option.objectWith<Clock>("after", "a clock"),
+  () => systemClock,
+);
+
+export const leaseMsOption: v.GenericSchema<number | undefined, number> = v.optional(
+  option.wholeNumber(100),
+  30_000,
+);
+
+export const doneTtlMsOption: v.GenericSchema<number | undefined, number> = v.optional(
+  option.wholeNumber(1),
+  86_400_000,
+);
+
+const guardOptions = option.optionsOf({
+  scope: option.name,
+  leaseMs: leaseMsOption,
+  doneTtlMs: doneTtlMsOption,
+  maxKeyBytes: v.optional(option.wholeNumber(1), DEFAULT_LIMITS.maxKeyBytes),
+  clock: clockOption,
+});

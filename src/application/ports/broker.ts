@@ -1,0 +1,111 @@
+/**
+ * Moves messages. It connects when first used, and again when used after a loss.
+ * A call that could succeed later rejects with `UNAVAILABLE`; other codes need a person.
+ */
+export interface Broker {
+  /** Creates what is missing. Never changes or deletes what exists. */
+  declare(topology: Topology): Promise<void>;
+  /** Resolves only once the broker has routed and confirmed the message. */
+  publish(message: OutgoingMessage): Promise<void>;
+  /** Starts deliveries, at most `prefetch` unsettled at a time. `receive` must not throw. */
+  consume(queue: string, prefetch: number, receive: Receiver): Promise<Subscription>;
+  /** Waits briefly for unconfirmed publishes, then disconnects for good. */
+  close(): Promise<void>;
+}
+
+export type Receiver = (delivery: Delivery) => void;
+
+export interface Subscription {
+  /** Resolves with the reason if the broker ends the subscription or the connection is lost. */
+  readonly lost: Promise<Error>;
+  /** Asks for no more deliveries. Those already made can still be settled. Never rejects. */
+  cancel(): Promise<void>;
+  /** Sends the last acks and returns every unsettled delivery to its queue. Never rejects. */
+  close(): Promise<void>;
+}
+
+/** What a message says, apart from how it was delivered. */
+export interface Message {
+  readonly body: Uint8Array;
+  readonly exchange: string;
+  readonly routingKey: string;
+  readonly headers: Headers;
+  readonly messageId?: string;
+  readonly type?: string;
+  readonly contentType?: string;
+  readonly contentEncoding?: string;
+  readonly correlationId?: string;
+  readonly timestamp?: Date;
+}
+
+export interface OutgoingMessage extends Message {
+  readonly messageId: string;
+}
+
+export interface Delivery extends Message {
+  /** Whether the broker has handed this very message out before. */
+  readonly redelivered: boolean;
+  /** False once the subscription has ended. The broker then has the message back. */
+  readonly live: boolean;
+  /** Removes the message from its queue. Does nothing unless it is live and unsettled. */
+  ack(): void;
+  /** Like `ack`, but the queue dead-letters the message. */
+  reject(): void;
+  /**
+   * Publishes a faithful copy to one queue, as `publish` does. `changes` sets headers, or removes
+   * those given as undefined. Rejects with `TOO_LARGE` if the copy can never be sent.
+   */
+  copyTo(queue: string, changes: HeaderChanges): Promise<void>;
+}
+
+/** An AMQP header's value. Integers beyond 2^53 arrive as `bigint`. */
+export type HeaderValue =
+  | string
+  | number
+  | bigint
+  | boolean
+  | null
+  | Date
+  | Uint8Array
+  | readonly HeaderValue[]
+  | { readonly [name: string]: HeaderValue };
+
+/** A message's headers, by name. */
+export type Headers = Readonly<Record<string, HeaderValue>>;
+export type HeaderChanges = Readonly<Record<string, HeaderValue | undefined>>;
+
+export const NO_HEADERS: Headers = Object.freeze({});
+
+/** Exchanges, queues and bindings, as data. All are durable. */
+export interface Topology {
+  readonly exchanges: readonly Exchange[];
+  readonly queues: readonly Queue[];
+  readonly bindings: readonly Binding[];
+  /** Queues that someone else declares. One that is known not to exist is `QUEUE_MISSING`. */
+  readonly foreignQueues: readonly string[];
+}
+
+/** An exchange and the way it routes. */
+export interface Exchange {
+  readonly name: string;
+  readonly type: "direct" | "fanout" | "topic";
+}
+
+export interface Queue {
+  readonly name: string;
+  readonly type: "quorum" | "classic";
+  /** How long a message stays before it is dead-lettered. */
+  readonly ttlMs?: number;
+  /** The queue that gets this one's expired and rejected messages. */
+  readonly deadLetterTo?: string;
+  /** Past either limit, publishes are refused. */
+  readonly maxLength?: number;
+  readonly maxBytes?: number;
+  readonly singleActiveConsumer?: boolean;
+}
+
+export interface Binding {
+  readonly exchange: string;
+  readonly key: string;
+  readonly to: { readonly queue: string } | { readonly exchange: string };
+}

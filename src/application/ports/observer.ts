@@ -1,0 +1,51 @@
+import type { ReceivedEvent } from "../events/event.ts";
+
+/**
+ * Is told of each thing that happens in a worker, once, as it happens. It should be quick.
+ * What it throws is shown as a process warning and changes no message's fate.
+ */
+export type Observer = (report: Report) => void;
+
+/** Something that happened in a worker. */
+export type Report = DeliveryReport | WorkerReport;
+
+/** Why a message was parked. */
+export type ParkReason = "exhausted" | "permanent" | "invalid" | "crashed";
+
+/** Why a message comes back later with no attempt spent. */
+export type PostponeReason = "busy" | "interrupted";
+
+/** The end of one delivery. Each delivery gets exactly one. */
+export type DeliveryReport = {
+  readonly queue: string;
+  /** Missing only for an invalid message that has none. */
+  readonly eventId: string | undefined;
+  /** Missing for an invalid message. */
+  readonly event: ReceivedEvent<unknown> | undefined;
+  readonly attempt: number;
+  /** How long the handler ran, if it did. */
+  readonly handlerMs: number | undefined;
+} & DeliveryEnd;
+
+export type DeliveryEnd =
+  | { readonly type: "handled" }
+  | { readonly type: "duplicate" }
+  | { readonly type: "retried"; readonly delayMs: number; readonly error: unknown }
+  | { readonly type: "postponed"; readonly delayMs: number; readonly reason: PostponeReason }
+  | { readonly type: "parked"; readonly reason: ParkReason; readonly error: unknown }
+  /** Left unacknowledged, at shutdown or on a lost connection. The broker delivers it again. */
+  | { readonly type: "abandoned" };
+
+/** A change in the worker or in its servers. */
+export type WorkerReport =
+  | { readonly type: "consuming"; readonly queue: string }
+  | { readonly type: "disconnected"; readonly queue: string; readonly error: unknown }
+  | ({ readonly type: "waiting"; readonly error: unknown } & Dependency)
+  | ({ readonly type: "recovered" } & Dependency)
+  | { readonly type: "lease-lost"; readonly queue: string; readonly eventId: string }
+  | { readonly type: "warning"; readonly message: string }
+  | { readonly type: "stopping" }
+  | { readonly type: "stopped"; readonly drained: boolean };
+
+export type Dependency =
+  { readonly for: "store" } | { readonly for: "broker"; readonly queue: string };

@@ -1,0 +1,43 @@
+/** One run's request for, and then hold on, one event. */
+export interface Ticket {
+  /** Names the event within its scope. Opaque to the store. */
+  readonly key: string;
+  /** Names this run. No two runs share one. */
+  readonly token: string;
+  /** How long the lease lives after a claim or a renewal. */
+  readonly leaseMs: number;
+}
+
+/** The answer to a claim. `tx` is the transaction that the handler is given, if there is one. */
+export type Claim<Tx = undefined> =
+  { readonly state: "claimed"; readonly tx: Tx } | { readonly state: "done" | "busy" };
+
+/**
+ * Remembers which events are running and which are done.
+ *
+ * A call rejects when the store cannot be reached or written, and is then made again. It may have
+ * taken effect all the same, so every call must be safe to repeat with the same ticket.
+ */
+export interface IdempotencyStore<Tx = undefined> {
+  /** Takes the lease, unless the event is done or another token holds it. */
+  claim(ticket: Ticket): Promise<Claim<Tx>>;
+  /** Extends the lease. Answers false, and changes nothing, if this token no longer holds it. */
+  renew(ticket: Ticket): Promise<boolean>;
+  /** Marks the event done, whoever holds the lease by now, and then releases. */
+  complete(ticket: Ticket, doneTtlMs: number): Promise<"done" | "rolled-back">;
+  /** Removes the lease if this token holds it. */
+  release(ticket: Ticket): Promise<void>;
+  /** Small records about an unfinished event, which outlive its leases. */
+  readonly notes: Notes;
+  /** Rejects while the store is unusable. Resolves to warnings about how it is set up. */
+  check(): Promise<string[]>;
+  /** Closes whatever the store opened itself. */
+  close(): Promise<void>;
+}
+
+/** Named texts kept beside an event's key. */
+export interface Notes {
+  get(key: string, name: string): Promise<string | undefined>;
+  set(key: string, name: string, text: string, ttlMs: number): Promise<void>;
+  delete(key: string, names: readonly string[]): Promise<void>;
+}

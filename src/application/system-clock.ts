@@ -1,0 +1,60 @@
+import type { Alarm, Clock } from "./ports/clock.ts";
+
+// Nearly every alarm is cancelled long before it is due, so they all share one timer. It sweeps
+// the set when the earliest is due, and holds the process open only while there are any.
+
+const LONGEST_TIMER_MS = 2 ** 31 - 1;
+
+const alarms = new Set<SweptAlarm>();
+let timer: NodeJS.Timeout | undefined;
+let sweepAt = Infinity;
+
+class SweptAlarm implements Alarm {
+  readonly dueAt: number;
+  readonly ring: () => void;
+
+  constructor(dueAt: number, ring: () => void) {
+    this.dueAt = dueAt;
+    this.ring = ring;
+  }
+
+  cancel(): void {
+    if (alarms.delete(this) && alarms.size === 0) timer?.unref();
+  }
+}
+
+function sweepBy(dueAt: number): void {
+  if (dueAt >= sweepAt) return;
+  clearTimeout(timer);
+  sweepAt = dueAt;
+  const ms = Math.ceil(dueAt - performance.now());
+  timer = setTimeout(sweep, Math.min(Math.max(ms, 0), LONGEST_TIMER_MS));
+}
+
+function sweep(): void {
+  const now = performance.now();
+  const due: SweptAlarm[] = [];
+  let next = Infinity;
+  for (const alarm of alarms) {
+    if (alarm.dueAt <= now) due.push(alarm);
+    else next = Math.min(next, alarm.dueAt);
+  }
+  sweepAt = Infinity;
+  sweepBy(next);
+  for (const alarm of due.sort((a, b) => a.dueAt - b.dueAt)) {
+    if (!alarms.has(alarm)) continue;
+    alarm.cancel();
+    alarm.ring();
+  }
+}
+
+/** Real time. */
+export const systemClock: Clock = {
+  now: () => performance.now(),
+  after(ms, ring) {
+    const alarm = new SweptAlarm(performance.now() + ms, ring);
+    if (alarms.add(alarm).size === 1) timer?.ref();
+    sweepBy(alarm.dueAt);
+    return alarm;
+  },
+};

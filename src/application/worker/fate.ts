@@ -1,0 +1,52 @@
+import { WAIT_MS } from "../consumer/topology.ts";
+import { hasCode } from "../errors.ts";
+import type { DeliveryEnd } from "../ports/observer.ts";
+
+/** What came of trying to run one delivery. */
+export type Outcome =
+  | { readonly kind: "succeeded" }
+  | { readonly kind: "already-done" }
+  /** Someone else holds the lease. */
+  | { readonly kind: "busy" }
+  /** The run ended, or could not start, through no fault of the event's. */
+  | { readonly kind: "interrupted" }
+  /** The handler threw, timed out, stopped on a lost lease, or was rolled back. */
+  | { readonly kind: "failed"; readonly error: unknown }
+  | { readonly kind: "invalid"; readonly error: unknown }
+  /** Its earlier runs kept ending with the process. */
+  | { readonly kind: "crashed"; readonly error: unknown }
+  /** The worker is stopping, or the broker has the message back. */
+  | { readonly kind: "abandoned" };
+
+/** What is done with a delivery, which is also what observers are told. */
+export type Fate = DeliveryEnd;
+
+/** The table of fates. Only `retried` spends an attempt. */
+export function decideFate(
+  outcome: Outcome,
+  attempt: number,
+  retryDelaysMs: readonly number[],
+): Fate {
+  switch (outcome.kind) {
+    case "succeeded":
+      return { type: "handled" };
+    case "already-done":
+      return { type: "duplicate" };
+    // Never just ack a busy event: its holder may be dead.
+    case "busy":
+    case "interrupted":
+      return { type: "postponed", reason: outcome.kind, delayMs: WAIT_MS };
+    case "invalid":
+    case "crashed":
+      return { type: "parked", reason: outcome.kind, error: outcome.error };
+    case "abandoned":
+      return { type: "abandoned" };
+    case "failed": {
+      const { error } = outcome;
+      const delayMs = retryDelaysMs[attempt - 1];
+      if (hasCode(error, "PERMANENT")) return { type: "parked", reason: "permanent", error };
+      if (delayMs === undefined) return { type: "parked", reason: "exhausted", error };
+      return { type: "retried", delayMs, error };
+    }
+  }
+}

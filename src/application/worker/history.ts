@@ -1,0 +1,78 @@
+import { describeError } from "../error-text.ts";
+import { valueAt } from "../events/schema.ts";
+import { HEADER } from "../headers.ts";
+import type { Delivery, HeaderChanges } from "../ports/broker.ts";
+import type { ParkReason } from "../ports/observer.ts";
+
+/** What a message has been through. It travels in headers, from each copy to the next. */
+export interface History {
+  /** The attempt that this delivery is, from 1. */
+  readonly attempt: number;
+  /** It was once in the hands of a worker that never settled it, and may be what killed it. */
+  readonly suspect: boolean;
+  /** Where the producer sent it. */
+  readonly exchange: string;
+  readonly routingKey: string;
+}
+
+export function readHistory(delivery: Delivery, queue: string): History {
+  const { headers } = delivery;
+  const attempt = Number(headers[HEADER.attempt] ?? 1);
+  const counts = attempt > 1 && Number.isSafeInteger(attempt) && !wasDeadLettered(delivery, queue);
+  const exchange = headers[HEADER.exchange];
+  const routingKey = headers[HEADER.routingKey];
+  return {
+    attempt: counts ? attempt : 1,
+    suspect: delivery.redelivered || headers[HEADER.suspect] === true,
+    exchange: typeof exchange === "string" ? exchange : delivery.exchange,
+    routingKey: typeof routingKey === "string" ? routingKey : delivery.routingKey,
+  };
+}
+
+/** The broker's own parking keeps our count. A message that is back from there starts afresh. */
+function wasDeadLettered({ headers }: Delivery, queue: string): boolean {
+  const deaths = headers["x-death"];
+  return Array.isArray(deaths) && deaths.some((death) => valueAt(death, ["queue"]) === queue);
+}
+
+const ALL_REMOVED: HeaderChanges = Object.fromEntries(
+  Object.values(HEADER).map((name) => [name, undefined]),
+);
+
+/** Headers for a copy with no past but its origin. */
+export function freshHeaders({ exchange, routingKey }: History): HeaderChanges {
+  return { ...ALL_REMOVED, [HEADER.exchange]: exchange, [HEADER.routingKey]: routingKey };
+}
+
+/** Headers for a copy that will come back as `attempt`. */
+export function retryHeaders(history: History, attempt: number): HeaderChanges {
+  return {
+    ...freshHeaders(history),
+    [HEADER.attempt]: attempt,
+    [HEADER.suspect]: history.suspect || undefined,
+  };
+}
+
+export interface Parking {
+  readonly reason: ParkReason;
+  readonly error: unknown;
+  readonly eventId: string | undefined;
+  readonly storeKey: string | undefined;
+}
+
+/** Headers for a parked copy. No running count is among them, so one moved back starts afresh. */
+export function parkedHeaders(history: History, parking: Parking): HeaderChanges {
+  const { name, message, stack } = describeError(parking.error);
+  const handlerRan = parking.reason === "exhausted" || parking.reason === "permanent";
+  return {
+    ...freshHeaders(history),
+    [HEADER.reason]: parking.reason,
+    [HEADER.attempts]: handlerRan ? history.attempt : history.attempt - 1,
+    [HEADER.parkedAt]: new Date().toISOString(),
+    [HEADER.eventId]: parking.eventId,
+    [HEADER.key]: parking.storeKey,
+    [HEADER.errorClass]: name,
+    [HEADER.errorMessage]: message,
+    [HEADER.errorStack]: handlerRan ? stack : undefined,
+  };
+}

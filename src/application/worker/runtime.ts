@@ -1,0 +1,45 @@
+import type { HandlerContext } from "../consumer/handler.ts";
+import { OncehopError } from "../errors.ts";
+import type { ReceivedEvent } from "../events/event.ts";
+import type { Outage } from "../outage.ts";
+import type { Broker } from "../ports/broker.ts";
+import type { Clock } from "../ports/clock.ts";
+import type { Observer } from "../ports/observer.ts";
+import type { IdempotencyStore } from "../ports/store.ts";
+
+/**
+ * Wraps each handler run. Call `next` once to go on, and let its error through: a middleware that
+ * returns has handled the event.
+ */
+export type Middleware = (
+  event: ReceivedEvent<unknown>,
+  context: HandlerContext,
+  next: () => Promise<void>,
+) => Promise<void>;
+
+/** What the consumers of one worker share. */
+export interface Runtime {
+  readonly broker: Broker;
+  readonly store: IdempotencyStore<unknown>;
+  readonly storeOutage: Outage;
+  readonly clock: Clock;
+  readonly middleware: readonly Middleware[];
+  readonly report: Observer;
+  /** `draining` finishes what has begun. `over`, after the deadline, waits for nothing. */
+  phase: "starting" | "running" | "draining" | "over";
+}
+
+export function isStopping({ phase }: Runtime): boolean {
+  return phase === "draining" || phase === "over";
+}
+
+/**
+ * When to stop waiting for a server. At start-up a person is there to fix a wrong password, so such
+ * an error ends the start. Later the worker keeps trying, and reports that it is not ready.
+ */
+export function givesUp(runtime: Runtime): (error: unknown) => boolean {
+  return (error) =>
+    runtime.phase === "starting"
+      ? error instanceof OncehopError && error.code !== "UNAVAILABLE"
+      : isStopping(runtime);
+}

@@ -1,0 +1,156 @@
+import * as v from "valibot";
+import type { Consumer } from "../consumer/consumer.ts";
+import { findClash } from "../consumer/contradictions.ts";
+import { describeError } from "../error-text.ts";
+import { brokerOption } from "../events/publisher.ts";
+import { clockOption, storeOption } from "../guard/guard.ts";
+import * as option from "../options.ts";
+import { Outage } from "../outage.ts";
+import type { Broker } from "../ports/broker.ts";
+import { type Clock, within } from "../ports/clock.ts";
+import type { Observer } from "../ports/observer.ts";
+import type { IdempotencyStore } from "../ports/store.ts";
+import { isStopping, type Middleware, type Runtime } from "./runtime.ts";
+import { StoreWatch } from "./store-watch.ts";
+import { Subscriber } from "./subscriber.ts";
+
+/** What `startWorker` takes. */
+export interface WorkerOptions<Tx = unknown> {
+  /** Where messages come from. The worker never closes it. */
+  broker: Broker;
+  /** Where done events are remembered. The worker never closes it. */
+  store: IdempotencyStore<Tx>;
+  /** One for each queue. */
+  consumers: readonly Consumer<NoInfer<Tx>>[];
+  /** Told of all that happens. Default: one that logs warnings and errors to standard error. */
+  observers?: readonly Observer[];
+  /** Wraps each handler run, the first outermost. Default: none. */
+  middleware?: readonly Middleware[];
+  /** How long `stop()` lets running handlers finish. Default: 25000. */
+  shutdownTimeoutMs?: number;
+  /** Ends the wait for the servers at start-up, and later stops the worker. Default: none. */
+  signal?: AbortSignal;
+  /** Default: real time. */
+  clock?: Clock;
+}
+
+/** A running worker. */
+export interface Worker {
+  /** Whether it is consuming every queue and can reach its store. Makes no call to a server. */
+  health(): Health;
+  /**
+   * Takes no more messages, and lets those in hand finish and settle. At `shutdownTimeoutMs` it
+   * aborts the rest and leaves them to the broker. Safe to call twice; never rejects.
+   */
+  stop(): Promise<void>;
+}
+
+/** A worker's state at one moment. */
+export interface Health {
+  readonly ready: boolean;
+  /** Why it is not ready. Empty when it is. */
+  readonly reasons: readonly string[];
+}
+
+/** After the deadline, time for the store to hear that the aborted runs were no crashes. */
+const LAST_WORDS_MS = 1000;
+
+const workerOptions = option.optionsOf({
+  broker: brokerOption,
+  store: storeOption,
+  consumers: v.pipe(
+    option.listOf(option.objectWith<Consumer>("dispatches", "the result of defineConsumer()")),
+    v.nonEmpty("must not be empty"),
+  ),
+  observers: v.optional(option.listOf(option.callback<Observer>()), []),
+  middleware: v.optional(option.listOf(option.callback<Middleware>()), []),
+  shutdownTimeoutMs: v.optional(option.wholeNumber(0), 25_000),
+  signal: v.optional(option.objectWith<AbortSignal>("aborted", "an AbortSignal")),
+  clock: clockOption,
+});
+
+export async function startWorker<Tx>(options: WorkerOptions<Tx>): Promise<Worker> {
+  const { broker, store, consumers, observers, middleware, shutdownTimeoutMs, signal, clock } =
+    option.parseOptions("startWorker", workerOptions, options);
+  const clash = findClash(consumers);
+  if (clash) throw option.invalidOptions("startWorker", clash);
+  signal?.throwIfAborted();
+
+  const report = reportTo(observers);
+  const storeOutage = new Outage(clock, {
+    down: (error) => report({ type: "waiting", for: "store", error }),
+    up: () => report({ type: "recovered", for: "store" }),
+  });
+  const runtime: Runtime = {
+    ...{ broker, store, storeOutage, clock, middleware, report },
+    phase: "starting",
+  };
+  const storeWatch = new StoreWatch(runtime);
+  const subscribers = consumers.map((consumer) => new Subscriber(consumer, runtime));
+
+  async function start(): Promise<void> {
+    // No handler runs until the store and every topology are known to be good.
+    await Promise.all([storeWatch.check(), ...subscribers.map((each) => each.prepare())]);
+    await Promise.all(subscribers.map((each) => each.subscribe()));
+  }
+
+  async function shutDown(): Promise<void> {
+    signal?.removeEventListener("abort", onAbort);
+    runtime.phase = "draining";
+    report({ type: "stopping" });
+    storeWatch.stop();
+    storeOutage.wake();
+    const draining = Promise.all(subscribers.map((each) => each.drain())).then(() => true);
+    const drained = await within(clock, shutdownTimeoutMs, draining, () => false);
+
+    runtime.phase = "over";
+    storeOutage.wake();
+    for (const each of subscribers) each.abandon();
+    await within(clock, LAST_WORDS_MS, draining, () => false);
+    await Promise.all(subscribers.map((each) => each.close()));
+    report({ type: "stopped", drained });
+  }
+
+  function health(): Health {
+    if (isStopping(runtime)) return { ready: false, reasons: ["stopping"] };
+    const reasons = subscribers.flatMap(({ problem }) => problem ?? []);
+    if (storeOutage.error) reasons.push(`store: ${describeError(storeOutage.error).message}`);
+    return { ready: reasons.length === 0, reasons };
+  }
+
+  let stopped: Promise<void> | undefined;
+  const stop = (): Promise<void> => (stopped ??= shutDown());
+  let cancelStart: (reason: unknown) => void;
+  function onAbort(): void {
+    cancelStart(signal?.reason);
+    void stop();
+  }
+
+  try {
+    await new Promise((resolve, reject) => {
+      cancelStart = reject;
+      signal?.addEventListener("abort", onAbort);
+      start().then(resolve, reject);
+    });
+  } catch (error) {
+    await stop();
+    throw error;
+  }
+  if (!stopped) runtime.phase = "running";
+  return { health, stop };
+}
+
+function reportTo(observers: readonly Observer[]): Observer {
+  const warn = (error: unknown): void =>
+    process.emitWarning(`an oncehop observer threw: ${describeError(error).message}`);
+  return (report) => {
+    for (const observe of observers) {
+      try {
+        const result: unknown = observe(report);
+        if (result instanceof Promise) result.catch(warn);
+      } catch (error) {
+        warn(error);
+      }
+    }
+  };
+}
