@@ -1,0 +1,58 @@
+export { OncehopError, PermanentError, type ErrorCode } from "./application/errors.ts";
+
+export {
+  defineEvent,
+  type Codec,
+  type EventDefinition,
+  type EventOptions,
+  type ExchangeOption,
+  type Limits,
+  type ReceivedEvent,
+} from "./application/events/event.ts";
+export {
+  createPublisher,
+  type BulkPublisher,
+  type Publication,
+  type PublishAllOptions,
+  type Publisher,
+  type PublishResult,
+} from "./application/events/publisher.ts";
+export type { StandardSchema } from "./application/events/schema.ts";
+export { parseTimestamp } from "./application/events/timestamp.ts";
+export type { PublishOptions } from "./application/events/write-event.ts";
+
+export {
+  defineConsumer,
+  type Consumer,
+  type ConsumerOptions,
+  type QueueOptions,
+} from "./application/consumer/consumer.ts";
+export {
+  defineHandler,
+  type Handler,
+  type HandlerContext,
+  type HandlerOptions,
+} from "./application/consumer/handler.ts";
+export { declareTopology } from "./application/consumer/topology.ts";
+
+export { startWorker } from "./infrastructure/start-worker.ts";
+export type { Middleware } from "./application/worker/runtime.ts";
+export type { Health, Worker, WorkerOptions } from "./application/worker/worker.ts";
+
+export {
+  IdempotencyGuard,
+  type GuardOptions,
+  type GuardResult,
+} from "./application/guard/guard.ts";
+export type { GuardContext } from "./application/guard/lease.ts";
+
+export type { Broker, Headers, HeaderValue } from "./application/ports/broker.ts";
+export type { Clock } from "./application/ports/clock.ts";
+export type { DeliveryReport, Observer, ParkReason, Report } from "./application/ports/observer.ts";
+export type { Claim, IdempotencyStore, Ticket } from "./application/ports/store.ts";
+
+export { cacheStore, type KeyValueCache } from "./infrastructure/cache/cache-store.ts";
+export { logObserver } from "./infrastructure/logging/log-observer.ts";
+export { createLogger, type Logger, type LoggerOptions } from "./infrastructure/logging/logger.ts";
+export { memoryBroker, type MemoryBroker } from "./infrastructure/memory/memory-broker.ts";
+export { memoryStore } from "./infrastructure/memory/memory-store.ts";

@@ -1,0 +1,60 @@
+import { describeError } from "../../application/error-text.ts";
+import { OncehopError } from "../../application/errors.ts";
+import type { DeliveryReport, Observer, WorkerReport } from "../../application/ports/observer.ts";
+import type { Logger } from "./logger.ts";
+
+/** Logs what a worker does. Lines carry `queue` and `event_id`, and never a payload. */
+export function logObserver(logger: Logger): Observer {
+  return (report) =>
+    "attempt" in report ? logDelivery(logger, report) : logWorker(logger, report);
+}
+
+/** An error as log fields. One of ours has a code, and its stack would say nothing more. */
+export function errorFields(error: unknown): object {
+  const { name, message, stack } = describeError(error);
+  return error instanceof OncehopError
+    ? { error: message, code: error.code }
+    : { error: message, error_class: name, stack: stack || undefined };
+}
+
+function logDelivery(logger: Logger, report: DeliveryReport): void {
+  const fields = { queue: report.queue, event_id: report.eventId, attempt: report.attempt };
+  switch (report.type) {
+    case "handled":
+    case "duplicate":
+      return logger.debug(fields, report.type);
+    case "postponed":
+      return logger.debug({ ...fields, reason: report.reason }, report.type);
+    case "abandoned":
+      return logger.warn(fields, report.type);
+    case "retried": {
+      const details = { delay_ms: report.delayMs, ...errorFields(report.error) };
+      return logger.warn({ ...fields, ...details }, report.type);
+    }
+    case "parked": {
+      const details = { reason: report.reason, ...errorFields(report.error) };
+      return logger.error({ ...fields, ...details }, report.type);
+    }
+  }
+}
+
+function logWorker(logger: Logger, report: WorkerReport): void {
+  const queue = "queue" in report ? report.queue : undefined;
+  switch (report.type) {
+    case "consuming":
+    case "stopping":
+      return logger.info({ queue }, report.type);
+    case "stopped":
+      return logger[report.drained ? "info" : "warn"]({ drained: report.drained }, report.type);
+    case "disconnected":
+      return logger.warn({ queue, ...errorFields(report.error) }, report.type);
+    case "waiting":
+      return logger.warn({ queue, ...errorFields(report.error) }, `waiting for the ${report.for}`);
+    case "recovered":
+      return logger.info({ queue }, `the ${report.for} is back`);
+    case "lease-lost":
+      return logger.warn({ queue, event_id: report.eventId }, report.type);
+    case "warning":
+      return logger.warn({}, report.message);
+  }
+}

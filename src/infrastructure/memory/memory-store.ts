@@ -1,0 +1,42 @@
+import type { Clock } from "../../application/ports/clock.ts";
+import type { IdempotencyStore } from "../../application/ports/store.ts";
+import { systemClock } from "../../application/system-clock.ts";
+import { cacheStore, type KeyValueCache } from "../cache/cache-store.ts";
+
+/** What the in-memory adapters take. */
+export interface MemoryOptions {
+  /** Default: real time. */
+  clock?: Clock;
+}
+
+/** A store for tests and demos. It guards one process, and forgets everything when that ends. */
+export function memoryStore({ clock = systemClock }: MemoryOptions = {}): IdempotencyStore {
+  return cacheStore(memoryCache(clock));
+}
+
+export function memoryCache(clock: Clock): KeyValueCache {
+  const entries = new Map<string, { value: string; expiresAt: number }>();
+  let pruneAtSize = 1024;
+
+  function read(key: string): string | undefined {
+    const entry = entries.get(key);
+    return entry && entry.expiresAt > clock.now() ? entry.value : undefined;
+  }
+
+  function write(key: string, value: string, ttlMs: number): true {
+    entries.set(key, { value, expiresAt: clock.now() + ttlMs });
+    if (entries.size >= pruneAtSize) {
+      for (const other of entries.keys()) if (read(other) === undefined) entries.delete(other);
+      pruneAtSize = 2 * entries.size + 1024;
+    }
+    return true;
+  }
+
+  return {
+    get: async (key) => read(key),
+    set: async (key, value, ttlMs) => write(key, value, ttlMs),
+    add: async (key, value, ttlMs) => read(key) === undefined && write(key, value, ttlMs),
+    extendIfValue: async (key, value, ttlMs) => read(key) === value && write(key, value, ttlMs),
+    deleteIfValue: async (key, value) => read(key) === value && entries.delete(key),
+  };
+}

@@ -1,0 +1,89 @@
+import { isDroppedFromCopies } from "../../application/headers.ts";
+import type {
+  HeaderChanges,
+  Headers,
+  Message,
+  Receiver,
+  Subscription,
+} from "../../application/ports/broker.ts";
+import type { Entry, MemoryQueue, Taker } from "./queue.ts";
+
+/** One consumer of an in-memory queue, and the deliveries that it has not settled. */
+export class MemorySubscription implements Subscription, Taker {
+  readonly lost: Promise<Error>;
+  readonly #queue: MemoryQueue;
+  readonly #prefetch: number;
+  readonly #receive: Receiver;
+  readonly #publish: (message: Message) => Promise<void>;
+  readonly #unsettled = new Set<Entry>();
+  #reportLoss!: (reason: Error) => void;
+  #live = true;
+
+  constructor(
+    queue: MemoryQueue,
+    prefetch: number,
+    receive: Receiver,
+    publish: (message: Message) => Promise<void>,
+  ) {
+    this.lost = new Promise((resolve) => (this.#reportLoss = resolve));
+    this.#queue = queue;
+    this.#prefetch = prefetch;
+    this.#receive = receive;
+    this.#publish = publish;
+    queue.addTaker(this);
+  }
+
+  get unsettled(): number {
+    return this.#unsettled.size;
+  }
+
+  hasRoom(): boolean {
+    return this.#unsettled.size < this.#prefetch;
+  }
+
+  take(entry: Entry): void {
+    const { message, redelivered } = entry;
+    const isLive = (): boolean => this.#live;
+    const settle = (): boolean => {
+      this.#queue.dispatch();
+      return this.#unsettled.delete(entry);
+    };
+    this.#unsettled.add(entry);
+    this.#receive({
+      ...message,
+      redelivered,
+      get live() {
+        return isLive();
+      },
+      ack: () => void settle(),
+      reject: () => void (settle() && this.#queue.reject(entry)),
+      copyTo: (queue, changes) => {
+        const headers = copyHeaders(message.headers, changes);
+        return this.#publish({ ...message, exchange: "", routingKey: queue, headers });
+      },
+    });
+  }
+
+  async cancel(): Promise<void> {
+    this.#queue.removeTaker(this);
+  }
+
+  async close(): Promise<void> {
+    this.#live = false;
+    this.#queue.removeTaker(this);
+    this.#queue.requeue([...this.#unsettled]);
+    this.#unsettled.clear();
+  }
+
+  lose(reason: Error): void {
+    if (!this.#live) return;
+    void this.close();
+    this.#reportLoss(reason);
+  }
+}
+
+function copyHeaders(original: Headers, changes: HeaderChanges): Headers {
+  const kept = Object.entries(original).filter(([name]) => !isDroppedFromCopies(name));
+  const all = Object.entries({ ...Object.fromEntries(kept), ...changes });
+  return Object.fromEntries(all.filter(([, value]) => value !== undefined)) as Headers;
+}

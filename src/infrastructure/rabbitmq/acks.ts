@@ -1,0 +1,46 @@
+import type { Channel } from "./connection.ts";
+import { encodeAcks } from "./wire/frames.ts";
+
+/**
+ * Settles one channel's deliveries, each at most once: a repeated tag closes the channel. The acks
+ * of one event-loop turn are summed up in a multiple ack as far as no earlier delivery is
+ * unsettled. The rest go singly, so one slow handler holds nothing up.
+ */
+export class Acks {
+  readonly #channel: Channel;
+  /** In the order of delivery, which is the order of the tags. */
+  readonly #unsettled = new Set<number>();
+  #due: number[] = [];
+
+  constructor(channel: Channel) {
+    this.#channel = channel;
+  }
+
+  delivered(tag: number): void {
+    this.#unsettled.add(tag);
+  }
+
+  ack(tag: number): void {
+    if (!this.#unsettled.delete(tag)) return;
+    if (this.#due.push(tag) === 1) this.#channel.connection.client.beforeWrite(this.flush);
+  }
+
+  reject(tag: number): void {
+    if (this.#unsettled.delete(tag)) this.#channel.tell((raw) => raw.basicReject(tag, false));
+  }
+
+  readonly flush = (): void => {
+    const due = this.#due;
+    this.#due = [];
+    // A closed channel's number may already belong to another, whose tags start over.
+    if (due.length === 0 || this.#channel.failure) return;
+    const [oldestUnsettled = Infinity] = this.#unsettled;
+    let through = 0;
+    const singles: number[] = [];
+    for (const tag of due) {
+      if (tag < oldestUnsettled) through = Math.max(through, tag);
+      else singles.push(tag);
+    }
+    this.#channel.connection.client.write(encodeAcks(this.#channel.id, through, singles));
+  };
+}

@@ -1,0 +1,83 @@
+import type { Buffer } from "node:buffer";
+import * as v from "valibot";
+import { describeError } from "../../application/error-text.ts";
+import { OncehopError } from "../../application/errors.ts";
+import * as option from "../../application/options.ts";
+import type { Broker, OutgoingMessage } from "../../application/ports/broker.ts";
+import { tlsOption, type TlsOptions } from "../tls.ts";
+import { declare } from "./declare.ts";
+import { parseEndpoint } from "./endpoint.ts";
+import { Link } from "./link.ts";
+import { Sender } from "./sender.ts";
+import { subscribe } from "./subscription.ts";
+import { encodeProperties } from "./wire/properties.ts";
+
+/** What {@link rabbitmq} takes. */
+export interface RabbitmqOptions {
+  /** Shown beside the connections in the management UI. Default: `"oncehop"`. */
+  name?: string;
+  /** For `amqps://`. Default: public authorities, and no client certificate. */
+  tls?: TlsOptions;
+  /** How long a publish is tried before it rejects with `UNCONFIRMED`. Default: 30000. */
+  publishTimeoutMs?: number;
+  /** With this many unconfirmed, a publish rejects with `OVERLOADED`. Default: 100000. */
+  maxPendingPublishes?: number;
+  /** As `maxPendingPublishes`, in bytes. Default: 256 MiB. */
+  maxPendingBytes?: number;
+}
+
+const urlsOption = v.pipe(
+  v.union([v.string(), v.array(v.string())], "expected a URL, or an array with each node's URL"),
+  v.transform((urls) => [urls].flat()),
+  v.nonEmpty("expected at least one URL"),
+);
+
+const rabbitmqOptions = option.optionsOf({
+  name: v.optional(option.name, "oncehop"),
+  tls: tlsOption,
+  publishTimeoutMs: v.optional(option.wholeNumber(1), 30_000),
+  maxPendingPublishes: v.optional(option.wholeNumber(1), 100_000),
+  maxPendingBytes: v.optional(option.wholeNumber(1), 256 * 2 ** 20),
+});
+
+/**
+ * A RabbitMQ broker, or a cluster given as one URL per node. It connects on first use and
+ * reconnects by itself. Heartbeats are 15 s apart unless a URL ends in `?heartbeat=<seconds>`.
+ */
+export function rabbitmq(urls: string | readonly string[], options: RabbitmqOptions = {}): Broker {
+  const { name, tls, ...limits } = option.parseOptions("rabbitmq", rabbitmqOptions, options);
+  const endpoints = option
+    .parseOptions("rabbitmq", urlsOption, urls)
+    .map((url) => parseEndpoint("rabbitmq", url, tls));
+  // A resource alarm blocks a connection that publishes. Acks must still flow, to end the alarm.
+  const consuming = new Link(endpoints, `${name} consumer`);
+  const sender = new Sender(new Link(endpoints, `${name} publisher`), limits);
+  let closed: Promise<unknown> | undefined;
+
+  return {
+    async declare(topology) {
+      await declare(await consuming.connect(), topology);
+    },
+    async publish(message) {
+      const { exchange, routingKey, body, messageId } = message;
+      const content = { exchange, routingKey, body, properties: propertiesOf(message) };
+      sender.assertRoomFor(content, messageId);
+      await sender.send(content, messageId);
+    },
+    async consume(queue, prefetch, receive) {
+      return subscribe(await consuming.connect(), sender, { queue, prefetch, receive });
+    },
+    async close() {
+      await (closed ??= Promise.all([sender.close(), consuming.close()]));
+    },
+  };
+}
+
+function propertiesOf(message: OutgoingMessage): Buffer {
+  try {
+    return encodeProperties(message);
+  } catch (cause) {
+    const fault = `publish: the headers cannot be sent: ${describeError(cause).message}`;
+    throw new OncehopError("INVALID_OPTIONS", fault, { id: message.messageId, cause });
+  }
+}

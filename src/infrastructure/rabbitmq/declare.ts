@@ -1,0 +1,88 @@
+import { conflictError, missingQueueError } from "../../application/ports/broker-errors.ts";
+import type { Queue, Topology } from "../../application/ports/broker.ts";
+import type { Channel, Connection } from "./connection.ts";
+import { type BrokerFailure, REPLY } from "./failure.ts";
+
+/** We count attempts, not the broker. -1 would mean "none" to RabbitMQ 4, and zero to 3.13. */
+const NO_DELIVERY_LIMIT = 2_147_483_647n;
+
+/** A queue's arguments. They are a stored format: a queue cannot be declared again with others. */
+export function argumentsOf(queue: Queue): Record<string, string | bigint | boolean | undefined> {
+  const quorum = queue.type === "quorum";
+  const deadLetters = queue.deadLetterTo !== undefined;
+  // As numbers, the client library would wrap those from 2^31 to 2^32.
+  const long = (value: number | undefined): bigint | undefined =>
+    value === undefined ? undefined : BigInt(value);
+  return {
+    // Left out, it would be the vhost's default.
+    "x-queue-type": queue.type,
+    "x-delivery-limit": quorum ? NO_DELIVERY_LIMIT : undefined,
+    // The default drops the oldest message, and makes dead-lettering at-most-once.
+    "x-overflow": "reject-publish",
+    "x-dead-letter-exchange": deadLetters ? "" : undefined,
+    "x-dead-letter-routing-key": queue.deadLetterTo,
+    "x-dead-letter-strategy": quorum && deadLetters ? "at-least-once" : undefined,
+    "x-message-ttl": long(queue.ttlMs),
+    "x-max-length": long(queue.maxLength),
+    "x-max-length-bytes": long(queue.maxBytes),
+    "x-single-active-consumer": queue.singleActiveConsumer || undefined,
+  };
+}
+
+export async function declare(connection: Connection, topology: Topology): Promise<void> {
+  const missing: string[] = [];
+  for (const name of topology.foreignQueues) {
+    if ((await inspectQueue(connection, name)) === "missing") missing.push(name);
+  }
+  if (missing.length > 0) throw missingQueueError(missing);
+
+  const channel = await connection.openChannel();
+  for (const { name, type } of topology.exchanges) {
+    await channel
+      .call((raw) => raw.exchangeDeclare(name, type, { durable: true }))
+      .catch(asConflict("exchange", name));
+  }
+  for (const queue of topology.queues) {
+    await channel
+      .call((raw) => raw.queueDeclare(queue.name, { durable: true }, argumentsOf(queue)))
+      .catch(asConflict("queue", queue.name));
+  }
+  await bind(channel, topology);
+  await channel.close();
+}
+
+async function bind(channel: Channel, { bindings }: Topology): Promise<void> {
+  for (const { exchange, key, to } of bindings) {
+    await channel.call((raw) =>
+      "queue" in to
+        ? raw.queueBind(to.queue, exchange, key)
+        : raw.exchangeBind(to.exchange, exchange, key),
+    );
+  }
+}
+
+/** Asks about a queue without changing it. "unknown" means that this user may not ask. */
+export async function inspectQueue(
+  connection: Connection,
+  name: string,
+): Promise<{ messages: number; consumers: number } | "missing" | "unknown"> {
+  const channel = await connection.openChannel();
+  try {
+    const found = await channel.call((raw) => raw.queueDeclare(name, { passive: true }));
+    await channel.close();
+    return { messages: found.messageCount, consumers: found.consumerCount };
+  } catch (error) {
+    const { reply, reason } = error as BrokerFailure;
+    if (reply === REPLY.accessRefused) return "unknown";
+    // A queue whose node is down is a 404 too, with other words.
+    if (reply === REPLY.notFound && reason.includes("no queue")) return "missing";
+    throw error;
+  }
+}
+
+function asConflict(kind: "queue" | "exchange", name: string): (failure: BrokerFailure) => never {
+  return (failure) => {
+    if (failure.reply !== REPLY.conflict) throw failure;
+    throw conflictError(kind, name, failure.reason.replace(/^PRECONDITION_FAILED - /, ""));
+  };
+}

@@ -1,0 +1,119 @@
+import { ignore, OncehopError } from "../../application/errors.ts";
+import { closedError } from "../../application/ports/broker-errors.ts";
+import { type Alarm, within } from "../../application/ports/clock.ts";
+import { systemClock } from "../../application/system-clock.ts";
+import { CLOSE_TIMEOUT_MS } from "./connection.ts";
+import { Lane, type Publish } from "./lane.ts";
+import type { Link } from "./link.ts";
+import type { Content } from "./wire/frames.ts";
+
+export interface SendLimits {
+  readonly publishTimeoutMs: number;
+  readonly maxPendingPublishes: number;
+  readonly maxPendingBytes: number;
+}
+
+/** Holds each publish from the call to its verdict: bounds how many wait, and for how long. */
+export class Sender {
+  readonly #link: Link;
+  readonly #limits: SendLimits;
+  readonly #lanes = new Map<string, Lane>();
+  /** Oldest first, so one alarm serves them all. */
+  readonly #pending = new Set<Publish>();
+  #pendingBytes = 0;
+  #alarm: Alarm | undefined;
+  #onIdle: (() => void) | undefined;
+  #closed = false;
+
+  constructor(link: Link, limits: SendLimits) {
+    this.#link = link;
+    this.#limits = limits;
+  }
+
+  /** Throws `OVERLOADED` if one more publish would pass a limit. Copies are bound by prefetch. */
+  assertRoomFor({ body }: Content, id: string): void {
+    const { maxPendingPublishes, maxPendingBytes } = this.#limits;
+    const tooMany = this.#pending.size >= maxPendingPublishes;
+    const tooBig = this.#pending.size > 0 && this.#pendingBytes + body.length > maxPendingBytes;
+    if (!tooMany && !tooBig) return;
+    const limit = tooMany
+      ? `maxPendingPublishes (${maxPendingPublishes})`
+      : `maxPendingBytes (${maxPendingBytes})`;
+    const fix = "await earlier publishes first, as publishAll does";
+    throw new OncehopError("OVERLOADED", `unconfirmed publishes are at ${limit}; ${fix}`, { id });
+  }
+
+  send(content: Content, messageId: string | undefined): Promise<void> {
+    if (this.#closed) return Promise.reject(closedError(messageId));
+    const { exchange, routingKey, properties, body } = content;
+    const { publishTimeoutMs } = this.#limits;
+    return new Promise((resolve, reject) => {
+      const publish: Publish = {
+        exchange,
+        routingKey,
+        properties,
+        body,
+        messageId,
+        deadline: systemClock.now() + publishTimeoutMs,
+        returned: false,
+        settled: false,
+        settle: (error) => {
+          if (publish.settled) return;
+          this.#forget(publish);
+          if (error) reject(error);
+          else resolve();
+        },
+      };
+      this.#pending.add(publish);
+      this.#pendingBytes += body.length + properties.length;
+      this.#alarm ??= systemClock.after(publishTimeoutMs, () => this.#expire());
+      this.#laneTo(exchange).add(publish);
+    });
+  }
+
+  async close(): Promise<void> {
+    this.#closed = true;
+    if (this.#pending.size > 0) {
+      const idle = new Promise<void>((resolve) => (this.#onIdle = resolve));
+      await within(systemClock, CLOSE_TIMEOUT_MS, idle, ignore);
+    }
+    for (const publish of this.#pending) this.#giveUpOn(publish, "before the broker was closed");
+    for (const lane of this.#lanes.values()) lane.close();
+    await this.#link.close();
+  }
+
+  #laneTo(exchange: string): Lane {
+    if (!this.#lanes.has(exchange)) this.#lanes.set(exchange, new Lane(this.#link));
+    return this.#lanes.get(exchange)!;
+  }
+
+  #forget(publish: Publish): void {
+    publish.settled = true;
+    this.#pending.delete(publish);
+    this.#pendingBytes -= publish.body.length + publish.properties.length;
+    if (this.#pending.size > 0) return;
+    this.#alarm?.cancel();
+    this.#alarm = undefined;
+    this.#onIdle?.();
+  }
+
+  #expire(): void {
+    for (const publish of this.#pending) {
+      const left = publish.deadline - systemClock.now();
+      if (left > 0) {
+        this.#alarm = systemClock.after(left, () => this.#expire());
+        return;
+      }
+      this.#giveUpOn(publish, `within ${this.#limits.publishTimeoutMs} ms`);
+    }
+  }
+
+  #giveUpOn(publish: Publish, when: string): void {
+    const lane = this.#laneTo(publish.exchange);
+    lane.withdraw(publish);
+    const message =
+      `the publish was not confirmed ${when} (${lane.obstacle}); ` +
+      "it may have arrived, so publish again with the same id";
+    publish.settle(new OncehopError("UNCONFIRMED", message, { id: publish.messageId }));
+  }
+}

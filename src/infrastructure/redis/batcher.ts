@@ -1,0 +1,73 @@
+import { createHash } from "node:crypto";
+import type { Ticket } from "../../application/ports/store.ts";
+import { doneKey, processingKey } from "../cache/keys.ts";
+import type { RedisConnection } from "./connection.ts";
+import { BATCH_SCRIPT } from "./script.ts";
+
+const SCRIPT_SHA = createHash("sha1").update(BATCH_SCRIPT).digest("hex");
+
+/** Keeps one script short enough that Redis stays responsive, and within Lua's stack. */
+const MAX_BATCH = 512;
+
+interface Call {
+  readonly operation: string;
+  readonly ticket: Ticket;
+  readonly ttlMs: number;
+  readonly answers: Readonly<Record<string, unknown>>;
+  readonly resolve: (value: never) => void;
+  readonly reject: (error: unknown) => void;
+}
+
+/** Sends all the operations of one event-loop turn as one script call. It never waits for more. */
+export class Batcher {
+  readonly #connection: RedisConnection;
+  #calls: Call[] = [];
+
+  constructor(connection: RedisConnection) {
+    this.#connection = connection;
+  }
+
+  /** Resolves to what `answers` holds under the script's answer. */
+  add<T>(operation: string, ticket: Ticket, ttlMs: number, answers: Record<string, T>): Promise<T> {
+    return new Promise((resolve, reject) => {
+      const count = this.#calls.push({ operation, ticket, ttlMs, answers, resolve, reject });
+      if (count === 1) setImmediate(this.#flush);
+      else if (count === MAX_BATCH) this.#flush();
+    });
+  }
+
+  readonly #flush = (): void => {
+    const calls = this.#calls;
+    this.#calls = [];
+    // A script may touch one slot only, and two events all but never share one.
+    if (this.#connection.isCluster) for (const call of calls) this.#send([call]);
+    else if (calls.length > 0) this.#send(calls);
+  };
+
+  #send(calls: readonly Call[]): void {
+    const args: string[] = [];
+    let operations = "";
+    for (const { operation, ticket } of calls) {
+      args.push(processingKey(ticket.key), doneKey(ticket.key));
+      operations += operation;
+    }
+    const keyCount = args.length;
+    args.push(operations);
+    for (const { ticket, ttlMs } of calls) args.push(ticket.token, String(ttlMs));
+
+    this.#connection
+      .run((client) =>
+        client.evalsha(SCRIPT_SHA, keyCount, ...args).catch((error: Error) => {
+          if (!error.message.startsWith("NOSCRIPT")) throw error;
+          return client.eval(BATCH_SCRIPT, keyCount, ...args);
+        }),
+      )
+      .then(
+        (reply) =>
+          calls.forEach(({ answers, resolve }, i) => {
+            resolve(answers[(reply as string)[i]!] as never);
+          }),
+        (error) => calls.forEach(({ reject }) => reject(error)),
+      );
+  }
+}

@@ -1,0 +1,88 @@
+import * as v from "valibot";
+import * as option from "../../application/options.ts";
+import type { Claim, IdempotencyStore, Ticket } from "../../application/ports/store.ts";
+import { noteKey } from "../cache/keys.ts";
+import { tlsOption, type TlsOptions } from "../tls.ts";
+import { Batcher } from "./batcher.ts";
+import { createClient } from "./client.ts";
+import { type RedisClient, RedisConnection } from "./connection.ts";
+import { ANSWER, OPERATION } from "./script.ts";
+import { warningsFrom } from "./warnings.ts";
+
+/** What {@link redisStore} takes. */
+export interface RedisStoreOptions {
+  /** For a `rediss://` URL. Default: public authorities, and no client certificate. */
+  tls?: TlsOptions;
+  /** How long Redis may take to answer before it counts as unreachable. Default: 5000. */
+  timeoutMs?: number;
+}
+
+const CLAIMS: Record<string, Claim> = {
+  [ANSWER.held]: { state: "claimed", tx: undefined },
+  [ANSWER.done]: { state: "done" },
+  [ANSWER.no]: { state: "busy" },
+};
+const RENEWALS = { [ANSWER.held]: true, [ANSWER.no]: false };
+const COMPLETIONS = { [ANSWER.no]: "done" } as const;
+const RELEASES = { [ANSWER.no]: undefined };
+
+/** No event has this key, since every real one holds a colon. */
+const PROBE: Ticket = { key: "check", token: "check", leaseMs: 1000 };
+
+const serverOption = v.union(
+  [v.string(), option.objectWith<RedisClient>("evalsha", "a client")],
+  "expected a URL or an ioredis client",
+);
+
+const redisStoreOptions = option.optionsOf({
+  tls: tlsOption,
+  timeoutMs: v.optional(option.wholeNumber(1), 5000),
+});
+
+/**
+ * A store on Redis or Valkey. Given a URL, it connects on first use, and `close()` disconnects.
+ * Given an ioredis client (plain, Sentinel or Cluster), it leaves the closing to you.
+ */
+export function redisStore(
+  server: string | RedisClient,
+  options: RedisStoreOptions = {},
+): IdempotencyStore {
+  option.parseOptions("redisStore", serverOption, server);
+  const { tls, timeoutMs } = option.parseOptions("redisStore", redisStoreOptions, options);
+  const owned = typeof server === "string";
+  if (tls && !owned) throw option.invalidOptions("redisStore", "set tls on the client itself");
+  const client = owned ? createClient(server, timeoutMs, tls) : server;
+  const connection = new RedisConnection(client, owned, timeoutMs);
+  const batcher = new Batcher(connection);
+
+  const store: IdempotencyStore = {
+    claim: (ticket) => batcher.add(OPERATION.claim, ticket, ticket.leaseMs, CLAIMS),
+    renew: (ticket) => batcher.add(OPERATION.renew, ticket, ticket.leaseMs, RENEWALS),
+    complete: (ticket, doneTtlMs) =>
+      batcher.add(OPERATION.complete, ticket, doneTtlMs, COMPLETIONS),
+    release: (ticket) => batcher.add(OPERATION.release, ticket, 0, RELEASES),
+    notes: {
+      async get(key, name) {
+        return (await connection.run((redis) => redis.get(noteKey(key, name)))) ?? undefined;
+      },
+      async set(key, name, text, ttlMs) {
+        await connection.run((redis) => redis.set(noteKey(key, name), text, "PX", ttlMs));
+      },
+      async delete(key, names) {
+        await connection.run((redis) => redis.del(names.map((name) => noteKey(key, name))));
+      },
+    },
+    async check() {
+      // A real claim, since a full or read-only Redis still answers a ping.
+      await store.claim(PROBE);
+      await store.release(PROBE);
+      const askAll = (): Promise<string[]> =>
+        Promise.all(connection.primaries().map((node) => node.info("memory").catch(() => "")));
+      return (await connection.run(askAll)).flatMap(warningsFrom);
+    },
+    async close() {
+      connection.close();
+    },
+  };
+  return store;
+}

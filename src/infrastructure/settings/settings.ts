@@ -1,0 +1,117 @@
+import * as v from "valibot";
+import type { QueueOptions } from "../../application/consumer/consumer.ts";
+import { OncehopError } from "../../application/errors.ts";
+import type { Limits } from "../../application/events/event.ts";
+import * as option from "../../application/options.ts";
+import { LOG_LEVELS } from "../logging/logger.ts";
+import type { RabbitmqOptions } from "../rabbitmq/broker.ts";
+import { parseEndpoint } from "../rabbitmq/endpoint.ts";
+import type { RedisStoreOptions } from "../redis/redis-store.ts";
+import { parseRedisUrl } from "../redis/url.ts";
+import type { TlsOptions } from "../tls.ts";
+import { type Environment, readEnvironment } from "./environment.ts";
+import * as variable from "./variables.ts";
+
+/** The worker's settings. What is undefined takes the library's default. */
+export interface Settings {
+  readonly rabbitmq: { urls: string[]; options: RabbitmqOptions };
+  readonly redis: { url: string; options: RedisStoreOptions };
+  readonly consumer: QueueOptions;
+  readonly limits: Partial<Limits>;
+  readonly shutdownTimeoutMs: number | undefined;
+  readonly logLevel: (typeof LOG_LEVELS)[number];
+}
+
+/** Gives a variable's value, or undefined if it is unset, empty or bad. */
+type Read = <Value>(name: string, schema: v.GenericSchema<string, Value>) => Value | undefined;
+
+const port = variable.integer(1, 65_535);
+const name = v.pipe(variable.text, option.name);
+const logLevel = v.pipe(
+  variable.text,
+  v.transform((level) => level.toLowerCase().replace(/^warning$/, "warn")),
+  option.oneOf(...LOG_LEVELS) as v.GenericSchema<string, Settings["logLevel"]>,
+);
+
+/** Reads and checks the settings. One error lists every bad variable. */
+export function loadSettings(environment: Environment = readEnvironment()): Settings {
+  const faults: string[] = [];
+  const read: Read = (variableName, schema) => {
+    const text = environment[variableName];
+    if (text === undefined || text.trim() === "") return undefined;
+    const result = v.safeParse(schema, text, { abortPipeEarly: true });
+    if (result.success) return result.output;
+    faults.push(`${variableName}: ${result.issues[0].message}`);
+    return undefined;
+  };
+
+  const settings: Settings = {
+    rabbitmq: {
+      urls: rabbitmqUrls(read),
+      options: {
+        tls: tlsFiles(read, "RABBITMQ"),
+        maxPendingPublishes: read("MAX_PENDING_PUBLISHES", variable.integer(1)),
+        maxPendingBytes: read("MAX_PENDING_BYTES", variable.integer(1)),
+      },
+    },
+    redis: { url: redisUrl(read), options: { tls: tlsFiles(read, "REDIS") } },
+    consumer: {
+      queue: read("RABBITMQ_IMPORTANT_MESSAGES_QUEUE", name) ?? "important-messages",
+      retryQueuePrefix: read("RABBITMQ_IMPORTANT_MESSAGES_RETRY_QUEUE", name),
+      prefetch: read("PREFETCH", variable.integer(1, 65_535)),
+      retryDelaysMs: read("RETRY_DELAYS_MS", variable.durations),
+      timeoutMs: read("HANDLER_TIMEOUT_MS", variable.duration(1)),
+      leaseMs: read("LEASE_MS", variable.duration(100)),
+      doneTtlMs: read("DONE_TTL_MS", variable.duration(1)),
+      consumerTimeoutMs: read("RABBITMQ_CONSUMER_TIMEOUT_MS", variable.duration(1)),
+    },
+    limits: {
+      maxBodyBytes: read("MAX_BODY_BYTES", variable.integer(1, 2 ** 29)),
+      maxInflatedBytes: read("MAX_INFLATED_BYTES", variable.integer(1, 2 ** 29)),
+      maxJsonDepth: read("MAX_JSON_DEPTH", variable.integer(2, 1000)),
+      maxKeyBytes: read("MAX_KEY_BYTES", variable.integer(36, 8192)),
+    },
+    shutdownTimeoutMs: read("SHUTDOWN_TIMEOUT_MS", variable.duration(0)),
+    logLevel: read("LOG_LEVEL", logLevel) ?? "info",
+  };
+  if (faults.length === 0) return settings;
+  throw new OncehopError("INVALID_OPTIONS", `bad settings: ${faults.join("; ")}`);
+}
+
+function rabbitmqUrls(read: Read): string[] {
+  // Split only where the next URL starts: a password may hold a comma.
+  const urlList = variable.parsedBy((list) => {
+    const urls = list.split(/\s*,\s*(?=[a-z]+:\/\/)/i);
+    for (const url of urls) parseEndpoint("", url);
+    return urls;
+  });
+  const urls = read("RABBITMQ_URL", urlList);
+  if (urls) return urls;
+
+  const user = encodeURIComponent(read("RABBITMQ_USER", variable.text) ?? "guest");
+  const password = encodeURIComponent(read("RABBITMQ_PASSWORD", variable.secret) ?? "guest");
+  const host = read("RABBITMQ_HOST", variable.hostName) ?? "localhost";
+  const vhost = encodeURIComponent(read("RABBITMQ_VHOST", variable.text) ?? "/");
+  return [`amqp://${user}:${password}@${host}:${read("RABBITMQ_PORT", port) ?? 5672}/${vhost}`];
+}
+
+function redisUrl(read: Read): string {
+  const checkedUrl = variable.parsedBy((url) => parseRedisUrl("", url) && url);
+  const url = read("REDIS_URL", checkedUrl);
+  if (url) return url;
+
+  const password = encodeURIComponent(read("REDIS_PASSWORD", variable.secret) ?? "");
+  const host = read("REDIS_HOST", variable.hostName) ?? "localhost";
+  const index = read("REDIS_INDEX", variable.integer(0)) ?? 0;
+  return `redis://:${password}@${host}:${read("REDIS_PORT", port) ?? 6379}/${index}`;
+}
+
+function tlsFiles(read: Read, server: string): TlsOptions | undefined {
+  const tls = {
+    ca: read(`${server}_TLS_CA_FILE`, variable.fileContents),
+    cert: read(`${server}_TLS_CERT_FILE`, variable.fileContents),
+    key: read(`${server}_TLS_KEY_FILE`, variable.fileContents),
+    passphrase: read(`${server}_TLS_KEY_PASSPHRASE`, variable.secret),
+  };
+  return Object.values(tls).some(Boolean) ? tls : undefined;
+}

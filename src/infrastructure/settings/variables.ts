@@ -1,0 +1,78 @@
+import { readFileSync } from "node:fs";
+import * as v from "valibot";
+import { describeError } from "../../application/error-text.ts";
+import * as option from "../../application/options.ts";
+import { parseDuration } from "./duration.ts";
+
+// The kinds of value that an environment variable can hold. Each schema takes its text.
+
+type Variable<Value> = v.GenericSchema<string, Value>;
+
+/** Never trimmed, and never quoted in an error. */
+export const secret: Variable<string> = v.string();
+
+// Docker's --env-file passes quotes on as part of the value.
+export const text: Variable<string> = v.pipe(
+  v.string(),
+  v.transform((value) => value.trim().replace(/^(["'])(.*)\1$/s, "$2")),
+);
+
+/** Reads the text with `parse`, whose error, less any leading "where: ", says what is wrong. */
+export function parsedBy<Value>(parse: (value: string) => Value): Variable<Value> {
+  return v.pipe(
+    text,
+    v.rawTransform(({ dataset, addIssue, NEVER }) => {
+      try {
+        return parse(dataset.value);
+      } catch (error) {
+        addIssue({ message: describeError(error).message.replace(/^: /, "") });
+        return NEVER;
+      }
+    }),
+  );
+}
+
+export function integer(min: number, max?: number): Variable<number> {
+  const read = (value: string): unknown =>
+    /^\d+(?:_\d{3})*$/.test(value) ? Number(value.replaceAll("_", "")) : value;
+  return v.pipe(
+    text,
+    v.transform(read),
+    option.wholeNumber(min, max) as v.GenericSchema<unknown, number>,
+  );
+}
+
+function toDuration(value: string, min: number): number {
+  const ms = parseDuration(value);
+  if (ms !== undefined && ms >= min) return ms;
+  const expected = `at least ${min} ms, written as 30000 or 30s`;
+  throw new Error(`must be a duration of ${expected}, not ${JSON.stringify(value)}`);
+}
+
+export function duration(min: number): Variable<number> {
+  return parsedBy((value) => toDuration(value, min));
+}
+
+export const durations: Variable<number[]> = parsedBy((value) => {
+  if (/^(?:none|\[\])$/i.test(value)) return [];
+  if (/(?:^|,)\s*\d{1,3},0\d\d(?!\d)/.test(value)) {
+    throw new Error(
+      "must not group digits with commas, which separate the delays: write 1000,10000",
+    );
+  }
+  const items = value.replace(/^\[(.*)\]$/, "$1").split(/[,;]/);
+  return items.filter((item) => item.trim() !== "").map((item) => toDuration(item, 1));
+});
+
+export const fileContents: Variable<string> = parsedBy((path) => {
+  // Someone may paste the key itself here, and a "no such file" error would then print it.
+  if (path.includes("-----") || path.length > 1024)
+    throw new Error("must be the path of a PEM file");
+  return readFileSync(path, "utf8");
+});
+
+export const hostName: Variable<string> = v.pipe(
+  text,
+  v.transform((host) => (/^[\da-f:]*:[\da-f]*:[\da-f:.]*$/i.test(host) ? `[${host}]` : host)),
+  v.regex(/^(?:[\w.-]+|\[[\da-f:.]+\])$/i, "must be a host alone, with no scheme or port"),
+);
