@@ -35,6 +35,7 @@ export default defineConfig(
     // Tests carry no annotations, and throw odd values on purpose.
     files: ["tests/**/*.ts"],
     rules: {
+      "@typescript-eslint/no-explicit-any": "off",
       "@typescript-eslint/no-unsafe-argument": "off",
       "@typescript-eslint/no-unsafe-assignment": "off",
       "@typescript-eslint/no-unsafe-call": "off",
