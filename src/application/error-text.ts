@@ -27,7 +27,8 @@ export function describeError(error: unknown): ErrorText {
 }
 
 export function truncate(text: string, length: number): string {
-  return text.length <= length ? text : `${text.slice(0, length - 1)}…`;
+  if (text.length <= length) return text;
+  return `${text.slice(0, length - 1).replace(/\p{Surrogate}$/u, "")}…`;
 }
 
 /** Someone else's text, short and in quotes, for use inside a message of ours. */

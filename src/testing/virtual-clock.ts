@@ -1,0 +1,47 @@
+import type { Alarm, Clock } from "../application/ports/clock.ts";
+
+interface VirtualAlarm {
+  readonly dueAt: number;
+  readonly ms: number;
+  readonly ring: () => void;
+}
+
+/** Time that passes only when it is told to. */
+export class VirtualClock implements Clock {
+  readonly #alarms = new Set<VirtualAlarm>();
+  #now = 0;
+
+  now(): number {
+    return this.#now;
+  }
+
+  after(ms: number, ring: () => void): Alarm {
+    const alarm = { dueAt: this.#now + ms, ms, ring };
+    this.#alarms.add(alarm);
+    return { cancel: () => void this.#alarms.delete(alarm) };
+  }
+
+  /** Whether any alarm that was set for less than `ms` has yet to ring. */
+  hasAlarmShorterThan(ms: number): boolean {
+    return [...this.#alarms].some((alarm) => alarm.ms < ms);
+  }
+
+  /** Moves to the next alarm and rings it. If none is due by `limit`, moves there and answers false. */
+  step(limit: number): boolean {
+    let next: VirtualAlarm | undefined;
+    for (const alarm of this.#alarms) if (!next || alarm.dueAt < next.dueAt) next = alarm;
+    if (!next || next.dueAt > limit) {
+      this.#now = Math.max(this.#now, limit);
+      return false;
+    }
+    this.#now = Math.max(this.#now, next.dueAt);
+    this.#alarms.delete(next);
+    next.ring();
+    return true;
+  }
+
+  /** Moves on without ringing anything, as time does for a process whose event loop is blocked. */
+  skip(ms: number): void {
+    this.#now += ms;
+  }
+}
