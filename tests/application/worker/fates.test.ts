@@ -13,7 +13,7 @@ const fail = () => {
 const envelope = (id, payload = { n: 1 }) => ({ event_id: id, payload });
 
 onBothPlatforms("the fate of a delivery", (adapters) => {
-  const it = (name, body) => test(name, withRig(adapters, body));
+  const it = (name, body) => void test(name, withRig(adapters, body));
 
   it("an event is handled once, however many copies arrive together or later", async (rig) => {
     const runs: any[] = [];
