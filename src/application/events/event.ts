@@ -18,8 +18,8 @@ export interface Codec {
   /** Sent as the AMQP `content_type`. */
   readonly contentType: string;
   /** What it throws rejects the publish with `INVALID_PAYLOAD`. */
-  encode(value: unknown): Uint8Array;
-  /** What it throws parks the message as `invalid`. */
+  encode(value: unknown): Uint8Array | Promise<Uint8Array>;
+  /** May be async. What it throws parks the message as `invalid`. */
   decode(body: Uint8Array): unknown;
 }
 

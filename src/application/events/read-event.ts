@@ -21,7 +21,8 @@ export async function readEvent<Output>(
 ): Promise<ReceivedEvent<Output>> {
   let id: string | undefined;
   try {
-    const value = decodeBody(definition, message);
+    const decoded = decodeBody(definition, message);
+    const value: unknown = decoded instanceof Promise ? await decoded : decoded;
     const envelope = definition.bare ? { payload: value } : asEnvelope(value);
     id = readId(definition, envelope, message);
     const createdAt = readCreatedAt(envelope, message);

@@ -39,7 +39,7 @@ export async function writeEvent<Input>(
   let tooLarge = false;
   try {
     const message: OutgoingMessage = {
-      body: codec ? codec.encode(value) : Buffer.from(JSON.stringify(value)),
+      body: codec ? await codec.encode(value) : Buffer.from(JSON.stringify(value)),
       exchange: definition.exchange?.name ?? "",
       routingKey: options.routingKey ?? definition.routingKey,
       headers: bare?.idHeader ? { ...headers, [bare.idHeader]: id } : headers,
