@@ -18,9 +18,11 @@ export interface History {
 export function readHistory(delivery: Delivery, queue: string): History {
   const { headers } = delivery;
   const attempt = Number(headers[HEADER.attempt] ?? 1);
-  const counts = attempt > 1 && Number.isSafeInteger(attempt) && !wasDeadLettered(delivery, queue);
-  const exchange = headers[HEADER.exchange];
-  const routingKey = headers[HEADER.routingKey];
+  // The broker's own parking keeps our count. A message that is back from there starts afresh.
+  const death = deathIn(queue, delivery);
+  const counts = attempt > 1 && Number.isSafeInteger(attempt) && !death;
+  const exchange = headers[HEADER.exchange] ?? valueAt(death, ["exchange"]);
+  const routingKey = headers[HEADER.routingKey] ?? valueAt(death, ["routing-keys", 0]);
   return {
     attempt: counts ? attempt : 1,
     suspect: delivery.redelivered || headers[HEADER.suspect] === true,
@@ -29,10 +31,11 @@ export function readHistory(delivery: Delivery, queue: string): History {
   };
 }
 
-/** The broker's own parking keeps our count. A message that is back from there starts afresh. */
-function wasDeadLettered({ headers }: Delivery, queue: string): boolean {
+/** The broker's record of having dead-lettered the message from `queue`, with the route it came by. */
+function deathIn(queue: string, { headers }: Delivery): unknown {
   const deaths = headers["x-death"];
-  return Array.isArray(deaths) && deaths.some((death) => valueAt(death, ["queue"]) === queue);
+  if (!Array.isArray(deaths)) return undefined;
+  return deaths.findLast((death) => valueAt(death, ["queue"]) === queue);
 }
 
 const ALL_REMOVED: HeaderChanges = Object.fromEntries(

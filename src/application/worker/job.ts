@@ -33,7 +33,7 @@ export function jobReader(consumer: Consumer): JobReader {
   }));
 
   return async (delivery, history) => {
-    const index = consumer.dispatches ? dispatch(consumer, delivery.type, history.routingKey) : 0;
+    const index = consumer.dispatches ? dispatch(consumer, delivery.type, history) : 0;
     const { handler, prefix } = routes[index]!;
     const event = await readEvent(handler.event, delivery);
     const key = handler.key ? businessKey(handler, event) : event.id;
@@ -42,16 +42,26 @@ export function jobReader(consumer: Consumer): JobReader {
   };
 }
 
-/** The position of the handler for a message: by its AMQP type, or else by its routing key. */
-function dispatch({ handlers }: Consumer, type: string | undefined, routingKey: string): number {
+/** The position of the handler for a message: by its AMQP type, or else by its original route. */
+function dispatch({ handlers }: Consumer, type: string | undefined, route: History): number {
+  const { exchange, routingKey } = route;
+  const isOnRoute = ({ event }: Handler): boolean => event.exchange?.name === exchange;
+  // A message may have come through an exchange that no handler names. Then all are candidates.
+  const anyWillDo = Boolean(type) || !handlers.some(isOnRoute);
   const matching = (test: (handler: Handler) => boolean): number[] =>
-    handlers.flatMap((handler, index) => (test(handler) ? [index] : []));
+    handlers.flatMap((each, index) =>
+      (anyWillDo || isOnRoute(each)) && test(each) ? [index] : [],
+    );
 
   let found = matching(({ event }) =>
     type ? event.name === type : event.routingKey === routingKey,
   );
   if (!type && found.length === 0) {
-    found = matching(({ bindings }) => bindings.some((key) => matchesTopic(key, routingKey)));
+    found = matching((each) =>
+      each.event.exchange?.type === "fanout"
+        ? isOnRoute(each)
+        : each.bindings.some((key) => matchesTopic(key, routingKey)),
+    );
   }
   if (found.length === 1) return found[0]!;
 
