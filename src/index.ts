@@ -33,6 +33,8 @@ export {
   type HandlerContext,
   type HandlerOptions,
 } from "./application/consumer/handler.ts";
+export type { FollowUpOptions } from "./application/effects/follow-ups.ts";
+export type { Stored } from "./application/effects/step-result.ts";
 export { declareTopology } from "./application/consumer/topology.ts";
 
 export { startWorker } from "./infrastructure/start-worker.ts";

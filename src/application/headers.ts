@@ -22,6 +22,9 @@ export const HEADER = {
   droppedHeaders: "x-oncehop-dropped-headers",
 } as const;
 
+/** On a follow-up: the id of the event whose handler published it. Copies keep it. */
+export const CAUSATION_HEADER = "x-oncehop-causation-id";
+
 /** Headers that would make the broker drop or reroute a copy, or that describe another queue. */
 export function isDroppedFromCopies(name: string): boolean {
   return /^(?:B?CC|x-death|x-(?:first|last)-death-.+|x-(?:delivery|acquired)-count)$/.test(name);

@@ -1,7 +1,5 @@
-import process from "node:process";
 import * as application from "../application/worker/worker.ts";
-import { logObserver } from "./logging/log-observer.ts";
-import { createLogger } from "./logging/logger.ts";
+import { defaultObserver } from "./logging/default-observer.ts";
 
 /**
  * Starts consuming. It waits for servers that are not up yet, and resolves once every queue is being
@@ -10,9 +8,6 @@ import { createLogger } from "./logging/logger.ts";
 export function startWorker<Tx>(
   options: application.WorkerOptions<Tx>,
 ): Promise<application.Worker> {
-  // A worker that waits or parks in silence is the wrong default.
-  const observers = options?.observers ?? [
-    logObserver(createLogger({ level: "warn", stream: process.stderr })),
-  ];
+  const observers = options?.observers ?? [defaultObserver()];
   return application.startWorker({ ...options, observers });
 }

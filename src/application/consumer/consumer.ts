@@ -21,6 +21,8 @@ export interface QueueOptions {
   leaseMs?: number;
   /** How long a done event is remembered. Default: 86400000, one day. */
   doneTtlMs?: number;
+  /** How long an unfinished event's steps are remembered. Default: 2592000000, 30 days. */
+  stepTtlMs?: number;
   /** What the broker's own `consumer_timeout` is set to. Default: 1800000, as the broker's. */
   consumerTimeoutMs?: number;
   /** The delay queues are named `<prefix>.<ms>`. Default: `<queue>.retry`. */
@@ -74,7 +76,7 @@ const consumerOptions = option.optionsOf({
   handle: v.optional(v.unknown()),
   key: v.optional(v.unknown()),
   bindings: v.optional(v.unknown()),
-  handlers: v.optional(option.listOf(option.objectWith<Handler>("handle", "a defineHandler()"))),
+  handlers: v.optional(option.listOf(option.objectWith<Handler>("bindings", "a defineHandler()"))),
   prefetch: v.optional(option.wholeNumber(1, 65_535), 10),
   retryDelaysMs: v.optional(
     option.listOf(option.wholeNumber(1, MAX_DELAY_MS)),
@@ -83,6 +85,7 @@ const consumerOptions = option.optionsOf({
   timeoutMs: v.optional(option.wholeNumber(1), 300_000),
   leaseMs: leaseMsOption,
   doneTtlMs: doneTtlMsOption,
+  stepTtlMs: v.optional(option.wholeNumber(1), 2_592_000_000),
   consumerTimeoutMs: v.optional(option.wholeNumber(1), 1_800_000),
   retryQueuePrefix: v.optional(option.name),
   declare: v.optional(option.oneOf("all", "side-queues", "none"), "all"),

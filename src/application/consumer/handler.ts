@@ -1,4 +1,6 @@
 import * as v from "valibot";
+import type { FollowUpOptions } from "../effects/follow-ups.ts";
+import type { Stored } from "../effects/step-result.ts";
 import { type EventDefinition, eventOption, type ReceivedEvent } from "../events/event.ts";
 import type { GuardContext } from "../guard/lease.ts";
 import * as option from "../options.ts";
@@ -18,6 +20,23 @@ export interface HandlerContext<Tx = unknown> extends GuardContext<Tx> {
   readonly headers: Headers;
   /** The AMQP `correlation_id`, if the producer set one. */
   readonly correlationId: string | undefined;
+  /**
+   * Runs `work` and records its result, unless an earlier attempt has: then gives the record. `work`
+   * gets a key that is the same on every attempt, to pass to an API as its idempotency key. The
+   * result has been through JSON, on the first attempt too.
+   */
+  readonly step: <T>(name: string, work: (key: string) => T | Promise<T>) => Promise<Stored<T>>;
+  /**
+   * Queues a follow-up event, sent only if the handler succeeds. Its id is the same on every
+   * attempt, so a repeat is a duplicate downstream.
+   */
+  readonly publish: <Input>(
+    event: EventDefinition<Input, unknown>,
+    payload: NoInfer<Input>,
+    options?: FollowUpOptions,
+  ) => void;
+  /** Adds headers to every follow-up of this run. For middleware, to pass on a trace or a tenant. */
+  readonly carry: (headers: Headers) => void;
 }
 
 /** One kind of event and what to do with it. */

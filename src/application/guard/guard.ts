@@ -1,12 +1,13 @@
 import * as v from "valibot";
-import { quote } from "../error-text.ts";
-import { hasCode, ignore, OncehopError } from "../errors.ts";
+import { describeError, quote } from "../error-text.ts";
+import { hasCode, OncehopError } from "../errors.ts";
 import { DEFAULT_LIMITS } from "../events/event.ts";
 import { idFault } from "../events/id.ts";
 import * as option from "../options.ts";
 import { Outage } from "../outage.ts";
+import type { OutgoingMessage } from "../ports/broker.ts";
 import type { Clock } from "../ports/clock.ts";
-import type { IdempotencyStore } from "../ports/store.ts";
+import type { IdempotencyStore, Rollback } from "../ports/store.ts";
 import { systemClock } from "../system-clock.ts";
 import { type GuardContext, Lease } from "./lease.ts";
 import { keyPrefix, storeKey } from "./store-key.ts";
@@ -83,37 +84,43 @@ export interface Finish<Tx> {
   readonly giveUp: (error: unknown) => boolean;
 }
 
-/** Steps 4 to 7. The worker shares them, and claims in its own, more patient way. */
+/**
+ * Steps 4 to 7. The worker shares them, and claims in its own, more patient way. `beforeDone` runs
+ * after a success, still under the lease, and gives the follow-ups to commit with the marker.
+ */
 export async function runClaimed<T, Tx>(
   lease: Lease<Tx>,
   work: (context: GuardContext<Tx>) => T | Promise<T>,
   { store, doneTtlMs, outage, giveUp }: Finish<Tx>,
+  beforeDone?: () => Promise<readonly OutgoingMessage[]> | undefined,
 ): Promise<T> {
   let value: T;
+  let followUps: readonly OutgoingMessage[] | undefined;
   try {
     if (!lease.check()) throw lease.abortReason!;
     value = await work(lease); // 4
     if (lease.mayHaveStoppedEarly) throw lease.abortReason!;
     lease.workIsOver();
+    followUps = await beforeDone?.();
   } catch (error) {
     lease.check();
-    await release(store, lease); // 6
-    throw error; // 7
+    const rollback = await lease.release(); // 6
+    throw rollback ? rolledBack(lease, rollback) : error; // 7
   }
   try {
     // The work has had its effect, so a failed write is repeated and the work never is.
-    const answer = await outage.retry(() => store.complete(lease, doneTtlMs), giveUp); // 5 and 6
-    if (answer === "rolled-back") throw new OncehopError("ROLLED_BACK", "the work was rolled back");
+    const answer = await outage.retry(() => store.complete(lease, doneTtlMs, followUps), giveUp); // 5, 6
+    if (answer !== "done") throw rolledBack(lease, answer);
     return value;
   } finally {
     lease.end();
   }
 }
 
-/** A release that fails only delays the next run until the lease lapses. */
-export function release<Tx>(store: IdempotencyStore<Tx>, lease: Lease<Tx>): Promise<void> {
-  lease.end();
-  return store.release(lease).catch(ignore);
+function rolledBack(lease: Lease, { cause, outage }: Rollback): OncehopError {
+  lease.lostToOutage ||= outage;
+  const message = `the transaction was rolled back: ${describeError(cause).message}`;
+  return new OncehopError("ROLLED_BACK", message, { cause });
 }
 
 export const storeOption: v.GenericSchema<IdempotencyStore<unknown>> = option.objectWith<

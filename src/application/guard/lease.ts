@@ -1,6 +1,6 @@
-import { OncehopError } from "../errors.ts";
+import { ignore, OncehopError } from "../errors.ts";
 import type { Alarm, Clock } from "../ports/clock.ts";
-import type { Claim, IdempotencyStore, Ticket } from "../ports/store.ts";
+import type { Claim, IdempotencyStore, Rollback, Ticket } from "../ports/store.ts";
 
 /** What guarded work is given. */
 export interface GuardContext<Tx = undefined> {
@@ -35,6 +35,7 @@ export class Lease<Tx = unknown> implements Ticket, GuardContext<Tx> {
   #expiresAt = 0;
   #renewal: "idle" | "pending" | "failed" = "idle";
   #workIsOver = false;
+  #released: Promise<Rollback | void> | undefined;
 
   constructor(store: IdempotencyStore<Tx>, clock: Clock, key: string, leaseMs: number) {
     this.#store = store;
@@ -50,9 +51,10 @@ export class Lease<Tx = unknown> implements Ticket, GuardContext<Tx> {
     return this.#controller.signal;
   }
 
-  /** Whether work that returns now may have seen an abort, and so may be unfinished. */
+  /** Whether work that returns now may be unfinished: it may have seen an abort, or lost its writes. */
   get mayHaveStoppedEarly(): boolean {
-    return this.abortReason !== undefined && this.#controller !== undefined;
+    if (this.abortReason === undefined) return false;
+    return this.#controller !== undefined || this.tx !== undefined;
   }
 
   /** Steps 1 to 3. Once claimed, the lease renews itself until `end`. */
@@ -73,12 +75,33 @@ export class Lease<Tx = unknown> implements Ticket, GuardContext<Tx> {
     return this.abortReason === undefined;
   }
 
-  /** Tells the run to stop, and stops renewing. The lease stays until it lapses or is released. */
+  /** Counts as a look at the signal, since the work may catch the error and return. */
+  throwIfAborted(): void {
+    if (!this.check()) this.signal.throwIfAborted();
+  }
+
+  /** Asks the store now, for work that must not start on a lease that is gone. */
+  async verify(): Promise<void> {
+    const wasFailing = this.#renewal === "failed";
+    if (!(await this.#renew())) this.#lose(wasFailing);
+  }
+
+  /**
+   * Tells the run to stop, and stops renewing. The lease stays until it lapses or the work ends.
+   * A transaction goes at once: it must not commit now, and holds a connection and locks.
+   */
   abort(reason: OncehopError): void {
     if (this.abortReason) return;
     this.abortReason = reason;
     this.end();
+    if (this.tx !== undefined) void this.release();
     this.#controller?.abort(reason);
+  }
+
+  /** Step 6. A release that fails only delays the next run until the lease lapses. */
+  release(): Promise<Rollback | void> {
+    this.end();
+    return (this.#released ??= this.#store.release(this).catch(ignore));
   }
 
   /** From here on there is nothing left to abort, but renewal goes on until `end`. */
@@ -100,22 +123,22 @@ export class Lease<Tx = unknown> implements Ticket, GuardContext<Tx> {
     this.#alarm = this.#clock.after(this.leaseMs / 10, () => {
       if (!this.check()) return;
       this.#tickLater();
-      if (this.#renewal === "pending" || !this.#needsRenewal()) return;
-      const wasFailing = this.#renewal === "failed";
-      this.#renew().then(
-        (held) => held || this.#lose(wasFailing),
-        () => (this.#renewal = "failed"),
-      );
+      if (this.#renewal !== "pending" && this.#needsRenewal()) this.verify().catch(ignore);
     });
   }
 
   async #renew(): Promise<boolean> {
     const askedAt = this.#clock.now();
     this.#renewal = "pending";
-    const held = await this.#store.renew(this);
-    this.#renewal = "idle";
-    if (held) this.#expiresAt = askedAt + this.leaseMs;
-    return held;
+    try {
+      const held = await this.#store.renew(this);
+      this.#renewal = "idle";
+      if (held) this.#expiresAt = Math.max(this.#expiresAt, askedAt + this.leaseMs);
+      return held;
+    } catch (error) {
+      this.#renewal = "failed";
+      throw error;
+    }
   }
 
   #lose(toOutage = this.#renewal !== "idle"): void {

@@ -43,6 +43,8 @@ export type WorkerReport =
   | ({ readonly type: "waiting"; readonly error: unknown } & Dependency)
   | ({ readonly type: "recovered" } & Dependency)
   | { readonly type: "lease-lost"; readonly queue: string; readonly eventId: string }
+  /** An event stays in the outbox, and is tried again later. */
+  | { readonly type: "relay-failed"; readonly eventId: string; readonly error: unknown }
   | { readonly type: "warning"; readonly message: string }
   | { readonly type: "stopping" }
   | { readonly type: "stopped"; readonly drained: boolean };

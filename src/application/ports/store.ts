@@ -1,3 +1,6 @@
+import type { Broker, OutgoingMessage } from "./broker.ts";
+import type { Observer } from "./observer.ts";
+
 /** One run's request for, and then hold on, one event. */
 export interface Ticket {
   /** Names the event within its scope. Opaque to the store. */
@@ -23,16 +26,38 @@ export interface IdempotencyStore<Tx = undefined> {
   claim(ticket: Ticket): Promise<Claim<Tx>>;
   /** Extends the lease. Answers false, and changes nothing, if this token no longer holds it. */
   renew(ticket: Ticket): Promise<boolean>;
-  /** Marks the event done, whoever holds the lease by now, and then releases. */
-  complete(ticket: Ticket, doneTtlMs: number): Promise<"done" | "rolled-back">;
-  /** Removes the lease if this token holds it. */
-  release(ticket: Ticket): Promise<void>;
+  /**
+   * Marks the event done, whoever holds the lease by now, and then releases. A transaction commits
+   * the marker with `followUps`, or says why it could not.
+   */
+  complete(
+    ticket: Ticket,
+    doneTtlMs: number,
+    followUps?: readonly OutgoingMessage[],
+  ): Promise<"done" | Rollback>;
+  /** Removes the lease if this token holds it. A transaction that had broken already says why. */
+  release(ticket: Ticket): Promise<Rollback | void>;
+  /** Only a store that has this is given follow-ups. The worker runs it beside its consumers. */
+  startRelay?(broker: Broker, observer: Observer): Relay;
   /** Small records about an unfinished event, which outlive its leases. */
   readonly notes: Notes;
   /** Rejects while the store is unusable. Resolves to warnings about how it is set up. */
   check(): Promise<string[]>;
   /** Closes whatever the store opened itself. */
   close(): Promise<void>;
+}
+
+/** Why a claim's transaction did not commit. */
+export interface Rollback {
+  readonly cause: unknown;
+  /** The store was down, which is no fault of the event's. */
+  readonly outage: boolean;
+}
+
+/** Publishes the events that transactions have committed to an outbox. */
+export interface Relay {
+  /** Sends what is due one last time, briefly. Never rejects. */
+  stop(): Promise<void>;
 }
 
 /** Named texts kept beside an event's key. */

@@ -1,10 +1,13 @@
 import type { Consumer } from "../consumer/consumer.ts";
+import { sendFollowUps } from "../effects/follow-ups.ts";
 import { OncehopError } from "../errors.ts";
-import { type Finish, release, runClaimed } from "../guard/guard.ts";
+import { type Finish, runClaimed } from "../guard/guard.ts";
 import { Lease } from "../guard/lease.ts";
+import type { Outage } from "../outage.ts";
+import type { OutgoingMessage } from "../ports/broker.ts";
 import { sleep } from "../ports/clock.ts";
 import type { Claim } from "../ports/store.ts";
-import { RunContext } from "./context.ts";
+import { Effects, RunContext } from "./context.ts";
 import { CrashCounts, crashedError, lonelyRuns, MAX_CRASHES } from "./crashes.ts";
 import type { Outcome } from "./fate.ts";
 import type { Job } from "./job.ts";
@@ -19,15 +22,17 @@ export class Runner {
   readonly crashes: CrashCounts;
   readonly #consumer: Consumer;
   readonly #runtime: Runtime;
+  readonly #brokerOutage: Outage;
   readonly #finish: Finish<unknown>;
   // The broker's prefetch is not enough: handlers outlive a lost connection.
   readonly #turns: Turns;
   readonly #running = new Set<(reason: OncehopError) => void>();
 
-  constructor(consumer: Consumer, runtime: Runtime) {
+  constructor(consumer: Consumer, runtime: Runtime, brokerOutage: Outage) {
     this.crashes = new CrashCounts(runtime);
     this.#consumer = consumer;
     this.#runtime = runtime;
+    this.#brokerOutage = brokerOutage;
     this.#turns = new Turns(consumer.prefetch);
     this.#finish = {
       store: runtime.store,
@@ -52,7 +57,7 @@ export class Runner {
 
       const crashes = job.history.suspect ? await this.crashes.read(job) : 0;
       if (crashes < MAX_CRASHES) return await this.#runInTurn(job, lease, crashes);
-      await release(store, lease);
+      await lease.release();
       return { kind: "crashed", error: crashedError(job) };
     } catch {
       // Only giving up on the store ends up here.
@@ -84,7 +89,7 @@ export class Runner {
     try {
       const wanted = job.delivery.live && this.#runtime.phase !== "over";
       if (!wanted || !lease.check()) {
-        await release(this.#runtime.store, lease);
+        await lease.release();
         return { kind: wanted ? "interrupted" : "abandoned" };
       }
       if (suspect) await this.crashes.write(job, crashes + 1);
@@ -126,13 +131,37 @@ export class Runner {
       });
       this.#running.add(cutOff);
 
+      const effects = new Effects();
       const work = async (): Promise<void> => {
         started = true;
-        await this.#invoke(job, new RunContext(queue, job, lease), 0);
-        stopTiming();
+        try {
+          await this.#invoke(
+            job,
+            new RunContext(this.#consumer, job, lease, this.#finish, effects),
+            0,
+          );
+        } finally {
+          effects.handlerHasEnded = true;
+          if (effects.steps) await effects.steps.settled();
+          stopTiming();
+        }
       };
-      runClaimed(lease, work, this.#finish).then(() => resolve({ kind: "succeeded" }), fail);
+      const succeed = async (): Promise<void> => {
+        if (effects.steps) await effects.steps.forget();
+        resolve({ kind: "succeeded" });
+      };
+      const beforeDone = (): Promise<OutgoingMessage[]> | undefined =>
+        effects.followUps?.messages(effects.carried).then((messages) => this.#dispatch(messages));
+      runClaimed(lease, work, this.#finish, beforeDone).then(succeed, fail);
     });
+  }
+
+  /** Sends follow-ups, unless the store has an outbox. Gives those that are left for it to commit. */
+  async #dispatch(messages: OutgoingMessage[]): Promise<OutgoingMessage[]> {
+    const { broker, store } = this.#runtime;
+    if (store.startRelay) return messages;
+    await sendFollowUps(messages, broker, this.#brokerOutage, this.#finish.giveUp);
+    return [];
   }
 
   /** Calls the middleware from `depth` inward, and then the handler. */

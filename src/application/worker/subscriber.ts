@@ -30,7 +30,7 @@ export class Subscriber {
       down: (error) => runtime.report({ type: "waiting", ...dependency, error }),
       up: () => runtime.report({ type: "recovered", ...dependency }),
     });
-    this.#runner = new Runner(consumer, runtime);
+    this.#runner = new Runner(consumer, runtime, this.#outage);
     const mover = new Mover(consumer, runtime, this.#outage, () => this.#declare());
     this.#process = pipeline(consumer, runtime, this.#runner, mover);
   }

@@ -9,7 +9,7 @@ import { Outage } from "../outage.ts";
 import type { Broker } from "../ports/broker.ts";
 import { type Clock, within } from "../ports/clock.ts";
 import type { Observer } from "../ports/observer.ts";
-import type { IdempotencyStore } from "../ports/store.ts";
+import type { IdempotencyStore, Relay } from "../ports/store.ts";
 import { isStopping, type Middleware, type Runtime } from "./runtime.ts";
 import { StoreWatch } from "./store-watch.ts";
 import { Subscriber } from "./subscriber.ts";
@@ -87,10 +87,12 @@ export async function startWorker<Tx>(options: WorkerOptions<Tx>): Promise<Worke
   };
   const storeWatch = new StoreWatch(runtime);
   const subscribers = consumers.map((consumer) => new Subscriber(consumer, runtime));
+  let relay: Relay | undefined;
 
   async function start(): Promise<void> {
     // No handler runs until the store and every topology are known to be good.
     await Promise.all([storeWatch.check(), ...subscribers.map((each) => each.prepare())]);
+    if (!isStopping(runtime)) relay = store.startRelay?.(broker, report);
     await Promise.all(subscribers.map((each) => each.subscribe()));
   }
 
@@ -107,7 +109,7 @@ export async function startWorker<Tx>(options: WorkerOptions<Tx>): Promise<Worke
     storeOutage.wake();
     for (const each of subscribers) each.abandon();
     await within(clock, LAST_WORDS_MS, draining, () => false);
-    await Promise.all(subscribers.map((each) => each.close()));
+    await Promise.all([relay?.stop(), ...subscribers.map((each) => each.close())]);
     report({ type: "stopped", drained });
   }
 

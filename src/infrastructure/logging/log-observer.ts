@@ -54,6 +54,8 @@ function logWorker(logger: Logger, report: WorkerReport): void {
       return logger.info({ queue }, `the ${report.for} is back`);
     case "lease-lost":
       return logger.warn({ queue, event_id: report.eventId }, report.type);
+    case "relay-failed":
+      return logger.warn({ event_id: report.eventId, ...errorFields(report.error) }, report.type);
     case "warning":
       return logger.warn({}, report.message);
   }
