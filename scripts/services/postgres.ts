@@ -1,4 +1,4 @@
-import { chown } from "node:fs/promises";
+import { chown, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { urlOf } from "./builds.ts";
 import { freePort, LOOPBACK } from "./ports.ts";
@@ -26,7 +26,10 @@ export async function startPostgres(options: PostgresOptions = {}): Promise<Nati
     const env = { LC_ALL: "C", PGDATA: join(sandbox.dir, "data") };
     const spawnOptions = { ...user, env, cwd: sandbox.dir };
 
-    const flags = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-sync"];
+    const passwordFile = join(sandbox.dir, "password");
+    await writeFile(passwordFile, new URL(urlOf.postgres(port)).password);
+    const login = ["--username=postgres", "--auth=scram-sha-256", `--pwfile=${passwordFile}`];
+    const flags = [...login, "--encoding=UTF8", "--no-sync"];
     await run(join(bin, "initdb"), flags, spawnOptions);
 
     const settings = [

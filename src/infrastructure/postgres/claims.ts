@@ -1,0 +1,175 @@
+import { ignore } from "../../application/errors.ts";
+import type { OutgoingMessage } from "../../application/ports/broker.ts";
+import type { Claim, Rollback, Ticket } from "../../application/ports/store.ts";
+import type { Turns } from "../../application/worker/turns.ts";
+import { type Database, explain, statementErrorCode } from "./database.ts";
+import { insertIntoOutbox } from "./outbox.ts";
+import { Session, type Transaction } from "./session.ts";
+import { bytesLiteral, fromNow, keyBytes } from "./sql.ts";
+
+// The lease is an advisory lock that a transaction holds. It lapses as the guard expects, because
+// the server ends a transaction that is idle for leaseMs, and a renewal is a statement.
+
+interface Held {
+  readonly session: Session;
+  readonly pid: number;
+  readonly serverStart: string;
+  readonly hasExpiredMarker: boolean;
+  /** Asked as soon as the connection breaks: by the handler's end the server may be back. */
+  serverWasDown?: Promise<boolean>;
+}
+
+const DISK_FULL = "53100";
+const NOT_NULL_VIOLATION = "23502";
+
+/** The guard's steps as transactions. */
+export class Claims {
+  readonly #database: Database;
+  readonly #connections: Turns;
+  readonly #held = new Map<string, Held>();
+
+  constructor(database: Database, connections: Turns) {
+    this.#database = database;
+    this.#connections = connections;
+  }
+
+  async claim(ticket: Ticket): Promise<Claim<Transaction>> {
+    const earlier = this.#held.get(ticket.token)?.session;
+    if (earlier && !earlier.loss) return { state: "claimed", tx: earlier.tx };
+    this.#held.delete(ticket.token);
+
+    const session = await this.#open(ticket);
+    const { schema } = this.#database;
+    const key = bytesLiteral(keyBytes(ticket.key));
+    try {
+      // The marker is read in a statement of its own, after the lock is held: that is step 3.
+      const [row] = await session.run(`
+        BEGIN;
+        SELECT set_config('oncehop.locked', pg_try_advisory_xact_lock(
+            hashtextextended('${schema}' || encode(${key}, 'hex'), 0))::text, true),
+          set_config('idle_in_transaction_session_timeout', least(
+            nullif(extract(epoch FROM current_setting('idle_in_transaction_session_timeout')::interval), 0) * 1000,
+            ${ticket.leaseMs}, 2147483647)::integer::text, true);
+        SELECT current_setting('oncehop.locked') AS locked,
+          current_setting('transaction_read_only') AS read_only,
+          pg_backend_pid() AS pid, pg_postmaster_start_time()::text AS server_start,
+          (SELECT expires_at > clock_timestamp() FROM ${schema}.done WHERE key = ${key}) AS done`);
+      const { locked, read_only: readOnly, pid, server_start: serverStart, done } = row!;
+      if (readOnly === "on") throw new Error("the server is read-only");
+      if (done || locked !== "true") {
+        await session.run("ROLLBACK");
+        session.free();
+        return { state: done ? "done" : "busy" };
+      }
+      const facts = { pid: Number(pid), serverStart: String(serverStart) };
+      this.#held.set(ticket.token, { session, ...facts, hasExpiredMarker: done === false });
+      return { state: "claimed", tx: session.tx };
+    } catch (error) {
+      session.destroy();
+      throw explain(error);
+    }
+  }
+
+  async renew({ token }: Ticket): Promise<boolean> {
+    const session = this.#held.get(token)?.session;
+    // A session that is running a statement is not idle, and ours would only queue behind it.
+    if (session && !session.busy) await session.run("SELECT").catch(ignore);
+    return session !== undefined && !session.loss;
+  }
+
+  async complete(
+    ticket: Ticket,
+    doneTtlMs: number,
+    followUps: readonly OutgoingMessage[] = [],
+  ): Promise<"done" | Rollback> {
+    const held = this.#held.get(ticket.token);
+    if (!held) return this.#unlessDone(ticket, { cause: "it had ended already", outage: false });
+    const { session, hasExpiredMarker } = held;
+    const { schema } = this.#database;
+    const key = bytesLiteral(keyBytes(ticket.key));
+    session.seal();
+    try {
+      // COMMIT alone would answer a failed transaction with a quiet ROLLBACK; the INSERT raises an
+      // error. It does so too if the handler ended the transaction, since the setting went with it.
+      await session.run(`
+        ${hasExpiredMarker ? `DELETE FROM ${schema}.done WHERE key = ${key};` : ""}
+        INSERT INTO ${schema}.done VALUES (${key},
+          CASE current_setting('oncehop.locked') WHEN 'true' THEN ${fromNow(doneTtlMs)} END);
+        ${followUps.length > 0 ? `${insertIntoOutbox(schema, followUps)};` : ""}
+        COMMIT`);
+      this.#held.delete(ticket.token);
+      session.free();
+      return "done";
+    } catch (error) {
+      const broken = await this.release(ticket);
+      const outage = statementErrorCode(error) === DISK_FULL;
+      return this.#unlessDone(ticket, broken ?? { cause: causeOf(error, session), outage });
+    }
+  }
+
+  async release({ token }: Ticket): Promise<Rollback | undefined> {
+    const held = this.#held.get(token);
+    if (!held) return undefined;
+    this.#held.delete(token);
+    const { session, pid, serverWasDown } = held;
+    if (serverWasDown) return { cause: session.loss, outage: await serverWasDown };
+    session.seal();
+    if (session.busy) {
+      // A closed socket alone would leave the statement running, with all its locks.
+      await this.#database.query("SELECT pg_cancel_backend($1)", [pid]).catch(ignore);
+      session.destroy();
+      return undefined;
+    }
+    try {
+      await session.run("ROLLBACK");
+      session.free();
+      return undefined;
+    } catch (cause) {
+      session.destroy();
+      return { cause, outage: await this.#serverWasDown(held) };
+    }
+  }
+
+  async releaseAll(): Promise<void> {
+    const tickets = [...this.#held.keys()].map((token) => ({ token, key: "", leaseMs: 0 }));
+    await Promise.all(tickets.map((ticket) => this.release(ticket)));
+  }
+
+  async #open(ticket: Ticket): Promise<Session> {
+    await this.#connections.take(1);
+    const freed = (): void => this.#connections.give(1);
+    const lost = (): void => {
+      const held = this.#held.get(ticket.token);
+      if (held) held.serverWasDown = this.#serverWasDown(held);
+    };
+    try {
+      return new Session(this.#database, await this.#database.connect(), ticket, { lost, freed });
+    } catch (error) {
+      freed();
+      throw error;
+    }
+  }
+
+  /** If only this connection was ended, the event may be why, and must not loop for ever. */
+  #serverWasDown({ serverStart }: Held): Promise<boolean> {
+    return this.#database.query("SELECT pg_postmaster_start_time()::text AS started").then(
+      ([row]) => row?.started !== serverStart,
+      () => true,
+    );
+  }
+
+  /** A commit whose answer was lost may have gone through. */
+  async #unlessDone({ key }: Ticket, rollback: Rollback): Promise<"done" | Rollback> {
+    const { schema } = this.#database;
+    const marker = `SELECT FROM ${schema}.done WHERE key = $1 AND expires_at > now()`;
+    const rows = await this.#database.query(marker, [keyBytes(key)]).catch(() => []);
+    return rows.length > 0 ? "done" : rollback;
+  }
+}
+
+function causeOf(error: unknown, { sqlError }: Session): unknown {
+  const code = statementErrorCode(error);
+  if (code === NOT_NULL_VIOLATION) return "the handler ended it with a statement of its own";
+  if (code !== "25P02") return error;
+  return new Error("the handler went on after a failed statement", { cause: sqlError });
+}

@@ -1,0 +1,96 @@
+import * as v from "valibot";
+import { OncehopError } from "../../application/errors.ts";
+import * as option from "../../application/options.ts";
+import type { Database } from "./database.ts";
+
+/** Each entry is one version of the stored format. A released one is never edited. */
+const VERSIONS: readonly ((schema: string) => string)[] = [
+  (schema) => `
+    CREATE TABLE ${schema}.done (
+      key        bytea PRIMARY KEY,
+      expires_at timestamptz NOT NULL
+    );
+    CREATE INDEX done_expiry ON ${schema}.done (expires_at);
+
+    CREATE TABLE ${schema}.notes (
+      key        bytea NOT NULL,
+      name       bytea NOT NULL,
+      value      bytea NOT NULL,
+      expires_at timestamptz NOT NULL,
+      PRIMARY KEY (key, name)
+    );
+    CREATE INDEX notes_expiry ON ${schema}.notes (expires_at);
+
+    CREATE TABLE ${schema}.outbox (
+      position       bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+      event_id       text NOT NULL,
+      exchange       text NOT NULL,
+      routing_key    text NOT NULL,
+      type           text,
+      content_type   text,
+      correlation_id text,
+      headers        bytea NOT NULL,
+      body           bytea NOT NULL,
+      created_at     timestamptz NOT NULL DEFAULT now(),
+      due_at         timestamptz NOT NULL DEFAULT now(),
+      failures       integer NOT NULL DEFAULT 0,
+      last_error     text
+    );
+    CREATE INDEX outbox_due ON ${schema}.outbox (due_at, position);`,
+];
+
+/** Gives the name in quotes, as statements use it. */
+export const schemaOption: v.GenericSchema<string | undefined, string> = v.pipe(
+  v.optional(v.string("must be text"), "oncehop"),
+  v.regex(/^[a-z_][a-z0-9_]{0,62}$/, "must be lower-case letters, digits and underscores"),
+  v.transform((name) => `"${name}"`),
+);
+
+/**
+ * The SQL that creates or upgrades oncehop's tables, for a team with its own migration tool. It is
+ * safe to run again, and from several places at once. `schema` defaults to `"oncehop"`.
+ */
+export function migrationSql(options: { schema?: string } = {}): string {
+  const known = option.optionsOf({ schema: schemaOption });
+  return sqlFor(option.parseOptions("migrationSql", known, options).schema);
+}
+
+function sqlFor(schema: string): string {
+  const steps = VERSIONS.map(
+    (statements, index) => `
+  IF NOT EXISTS (SELECT FROM ${schema}.migrations WHERE version = ${index + 1}) THEN${statements(schema)}
+    INSERT INTO ${schema}.migrations (version) VALUES (${index + 1});
+  END IF;`,
+  );
+  return `DO $oncehop$ BEGIN
+  PERFORM pg_advisory_xact_lock(hashtextextended('oncehop migration', 0));
+  IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = '${schema.slice(1, -1)}') THEN
+    CREATE SCHEMA ${schema};
+  END IF;
+  CREATE TABLE IF NOT EXISTS ${schema}.migrations (
+    version    integer PRIMARY KEY,
+    applied_at timestamptz NOT NULL DEFAULT now()
+  );
+${steps.join("\n")}
+END $oncehop$;
+`;
+}
+
+/** Changes nothing when the tables are current, so a role with no right to create them can start. */
+export async function ensureTables(database: Database, mayMigrate: boolean): Promise<void> {
+  const { schema } = database;
+  const [table] = await database.query(`SELECT to_regclass($1) AS found`, [`${schema}.migrations`]);
+  const [latest] = table?.found
+    ? await database.query(`SELECT max(version) AS version FROM ${schema}.migrations`)
+    : [];
+  if (Number(latest?.version ?? 0) >= VERSIONS.length) return;
+  if (!mayMigrate) {
+    throw new OncehopError(
+      "INVALID_OPTIONS",
+      `postgresStore: the tables in ${schema} are missing or out of date; ` +
+        "run the SQL from migrationSql(), or leave migrate at true",
+    );
+  }
+  // Under a stricter default, whoever waited for the lock would not see what its holder made.
+  await database.query(`BEGIN ISOLATION LEVEL READ COMMITTED; ${sqlFor(schema)} COMMIT`);
+}

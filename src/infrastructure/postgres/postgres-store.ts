@@ -1,0 +1,126 @@
+import type { Pool } from "pg";
+import * as v from "valibot";
+import { OncehopError } from "../../application/errors.ts";
+import * as option from "../../application/options.ts";
+import type { Broker } from "../../application/ports/broker.ts";
+import type { Observer } from "../../application/ports/observer.ts";
+import type { IdempotencyStore, Relay } from "../../application/ports/store.ts";
+import { Turns } from "../../application/worker/turns.ts";
+import { defaultObserver } from "../logging/default-observer.ts";
+import { Claims } from "./claims.ts";
+import { Database } from "./database.ts";
+import { ensureTables, schemaOption } from "./migration.ts";
+import { postgresNotes } from "./notes.ts";
+import { insertIntoOutbox } from "./outbox.ts";
+import { Pruner } from "./pruner.ts";
+import { OutboxRelay } from "./relay.ts";
+import type { Transaction } from "./session.ts";
+
+/** What {@link postgresStore} takes. */
+export interface PostgresStoreOptions {
+  /** The schema that holds oncehop's tables. Default: `"oncehop"`. */
+  schema?: string;
+  /** Create and upgrade the tables on first use. If false, only check them. Default: true. */
+  migrate?: boolean;
+  /** How long one of oncehop's own statements, or a connection, may take. Default: 10000. */
+  timeoutMs?: number;
+}
+
+/** A store whose claims are transactions, with an outbox. */
+export interface PostgresStore extends IdempotencyStore<Transaction> {
+  /** Creates or checks the tables now. A process that only uses `outbox` calls this at start-up. */
+  ready(): Promise<void>;
+  /**
+   * Stands in for the broker in `createPublisher`: events become rows in `client`'s own
+   * transaction, and a relay publishes them if that commits.
+   */
+  outbox(client: Transaction): Pick<Broker, "publish">;
+  /**
+   * Publishes the outbox until stopped. Every worker on this store runs one, and any number can run
+   * at once. By default `observer` logs failures to standard error.
+   */
+  startRelay(broker: Broker, observer?: Observer): Relay;
+}
+
+const poolOption = v.pipe(
+  option.objectWith<Pool>("totalCount", "a pg Pool"),
+  v.check(
+    (pool) => pool.options.max >= 2,
+    "the pool needs a max of at least 2: one connection stays free of handlers' transactions",
+  ),
+);
+
+const storeOptions = option.optionsOf({
+  schema: schemaOption,
+  migrate: v.optional(v.boolean("must be true or false"), true),
+  timeoutMs: v.optional(option.wholeNumber(1), 10_000),
+});
+
+/** Were every connection a handler's transaction, the first to need another would wait for ever. */
+const transactionSlots = new WeakMap<Pool, Turns>();
+
+/**
+ * A store on Postgres. A handler's writes through `context.tx`, its follow-ups and the done marker
+ * commit together or not at all. `close()` leaves the pool open.
+ */
+export function postgresStore(pool: Pool, options: PostgresStoreOptions = {}): PostgresStore {
+  option.parseOptions("postgresStore", poolOption, pool);
+  const { schema, migrate, timeoutMs } = option.parseOptions(
+    "postgresStore",
+    storeOptions,
+    options,
+  );
+  if (!transactionSlots.has(pool)) transactionSlots.set(pool, new Turns(pool.options.max - 1));
+  const database = new Database(pool, schema, timeoutMs);
+  const claims = new Claims(database, transactionSlots.get(pool)!);
+  const pruner = new Pruner(database);
+  const relays = new Set<OutboxRelay>();
+  let tables: Promise<void> | undefined;
+  let closed = false;
+
+  function ready(): Promise<void> {
+    if (closed) return Promise.reject(new OncehopError("CLOSED", "the store has been closed"));
+    return (tables ??= ensureTables(database, migrate).catch((error: unknown) => {
+      tables = undefined;
+      throw error;
+    }));
+  }
+
+  return {
+    ready,
+    async claim(ticket) {
+      await ready();
+      pruner.pruneIfDue();
+      return claims.claim(ticket);
+    },
+    renew: (ticket) => claims.renew(ticket),
+    async complete(ticket, doneTtlMs, followUps) {
+      const answer = await claims.complete(ticket, doneTtlMs, followUps);
+      if (followUps) for (const relay of relays) relay.nudge();
+      return answer;
+    },
+    release: (ticket) => claims.release(ticket),
+    notes: postgresNotes(database, ready),
+    async check() {
+      await ready();
+      // Changes nothing, but fails on a standby and without the right to write.
+      await database.query(`DELETE FROM ${schema}.done WHERE false`);
+      pruner.pruneIfDue();
+      return [];
+    },
+    outbox: (client) => ({
+      publish: async (message) => void (await client.query(insertIntoOutbox(schema, [message]))),
+    }),
+    startRelay(broker, observer = defaultObserver()) {
+      const relay = new OutboxRelay(database, broker, observer, ready);
+      relays.add(relay);
+      return { stop: () => relay.stop().finally(() => relays.delete(relay)) };
+    },
+    async close() {
+      closed = true;
+      const stopping = [...relays].map((relay) => relay.stop());
+      await Promise.all([...stopping, pruner.stop(), claims.releaseAll()]);
+      database.close();
+    },
+  };
+}

@@ -1,0 +1,29 @@
+import { Buffer } from "node:buffer";
+import { createHash } from "node:crypto";
+
+// Statements that must share one round trip cannot have parameters. So their values are written as
+// hexadecimal or as whole numbers, neither of which can be anything but a value.
+
+/** An index entry holds about 2,700 bytes at most. */
+const MAX_KEY_BYTES = 2000;
+
+/** A store key as a column holds it: bytes, since text admits no NUL and may not be UTF-8. */
+export function keyBytes(key: string): Buffer {
+  const bytes = Buffer.from(key);
+  if (bytes.length <= MAX_KEY_BYTES) return bytes;
+  // No UTF-8 starts with 0xff, so a digest never meets a short key.
+  return Buffer.concat([Buffer.of(0xff), createHash("sha256").update(bytes).digest()]);
+}
+
+export function bytesLiteral(bytes: Uint8Array): string {
+  return `decode('${Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length).toString("hex")}', 'hex')`;
+}
+
+export function textLiteral(text: string | undefined): string {
+  return text === undefined ? "NULL" : `convert_from(${bytesLiteral(Buffer.from(text))}, 'UTF8')`;
+}
+
+/** The time `ms` from now. Not from now(), which is when the transaction began. */
+export function fromNow(ms: number): string {
+  return `clock_timestamp() + interval '${Math.round(ms)} milliseconds'`;
+}

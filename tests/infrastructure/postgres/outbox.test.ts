@@ -1,0 +1,76 @@
+import assert from "node:assert/strict";
+import { describe, test } from "node:test";
+import * as v from "valibot";
+import { createPublisher, declareTopology, defineEvent } from "../../../src/index.ts";
+import { onPostgres } from "../../support/postgres.ts";
+import { withRig } from "../../support/rig.ts";
+import { needsPostgres } from "../../support/servers.ts";
+import { until } from "../../support/until.ts";
+
+async function inTransaction({ store }, end, work) {
+  await store.ready();
+  const client = await store.pool.connect();
+  await client.query("BEGIN");
+  await work(store.outbox(client));
+  await client.query(end);
+  client.release();
+}
+
+const rowsOf = async ({ store }) =>
+  (await store.pool.query(`SELECT * FROM ${store.schema}.outbox`)).rows;
+
+describe("the outbox", needsPostgres, () => {
+  const it = (name, body) => void test(name, withRig(onPostgres, body));
+
+  it("publishes what a request committed, whole, and nothing that it rolled back", async (rig) => {
+    const got: any[] = [];
+    await rig.start({
+      handle: ({ id, payload }, c) => got.push([id, payload, c.headers, c.correlationId]),
+    });
+    const options = {
+      id: "it's \\ $1 😀",
+      correlationId: "');--",
+      headers: { at: new Date(1000), raw: Uint8Array.of(0) },
+    };
+    await inTransaction(rig, "ROLLBACK", (outbox) =>
+      createPublisher(outbox, rig.event).publish({ n: 1 }),
+    );
+    await inTransaction(rig, "COMMIT", (outbox) =>
+      createPublisher(outbox, rig.event).publish({ n: 2 }, options),
+    );
+    await rig.seen("handled");
+    await until("the row goes", async () => (await rowsOf(rig)).length === 0);
+    assert.deepEqual(got, [[options.id, { n: 2 }, options.headers, options.correlationId]]);
+  });
+
+  it("is shared by several relays, which send each row once", async (rig) => {
+    await declareTopology(rig.broker, [rig.consumer({ handle() {} })]);
+    await inTransaction(rig, "COMMIT", async (outbox) => {
+      for (let n = 0; n < 1600; n++) await createPublisher(outbox, rig.event).publish({ n });
+    });
+    const relays = [1, 2, 3].map(() => rig.store.startRelay(rig.broker));
+    await until("the outbox is empty", async () => (await rowsOf(rig)).length === 0);
+    await Promise.all(relays.map((relay) => relay.stop()));
+    const ids = rig.broker.peek(rig.queue).map(({ messageId }) => messageId);
+    assert.deepEqual([ids.length, new Set(ids).size], [1600, 1600]);
+  });
+
+  it("keeps an unroutable row, says why, passes it by, and sends it once it can", async (rig) => {
+    const Lost = defineEvent({ routingKey: `${rig.queue}-later`, payload: v.object({}) });
+    await inTransaction(rig, "COMMIT", async (outbox) => {
+      await createPublisher(outbox, Lost).publish({}, { id: "lost" });
+      await createPublisher(outbox, rig.event).publish({ n: 1 });
+    });
+    await rig.start({ handle() {} });
+    await rig.seen("handled");
+    const [{ eventId, error }] = await rig.seen("relay-failed");
+    assert.deepEqual([eventId, error.code], ["lost", "UNROUTABLE"]);
+    const row = await until("the failure is recorded", async () =>
+      (await rowsOf(rig)).find((r) => r.failures),
+    );
+    assert.match(row.last_error, /there is no queue/);
+
+    await rig.start({ queue: Lost.routingKey, event: Lost, handle() {} });
+    assert.equal((await rig.seen("handled", 2))[1].eventId, "lost");
+  });
+});

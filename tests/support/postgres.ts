@@ -1,0 +1,36 @@
+import { describe } from "node:test";
+import pg from "pg";
+import { memoryBroker } from "../../src/index.ts";
+import { postgresStore } from "../../src/infrastructure/postgres/index.ts";
+import { onBothPlatforms } from "./rig.ts";
+import { needsPostgres, postgresUrl } from "./servers.ts";
+import { uniqueName } from "./until.ts";
+
+export const uniqueSchema = () => uniqueName("s").replace("-", "_");
+
+/** A store with a schema and a pool of its own. Closing it ends the pool. */
+export function ownPostgresStore({
+  url = postgresUrl,
+  schema = uniqueSchema(),
+  pool: poolOptions = {},
+  ...options
+} = {}) {
+  const pool = new pg.Pool({ connectionString: url, max: 5, ...poolOptions });
+  const store = postgresStore(pool, { schema, ...options });
+  async function close() {
+    await store.close();
+    pool.on("error", () => {});
+    await pool.end();
+  }
+  return { ...store, close, pool, schema };
+}
+
+export const onPostgres = (options = {}) => ({
+  broker: memoryBroker(),
+  store: ownPostgresStore(options),
+});
+
+export function onEveryStore(name, suite) {
+  onBothPlatforms(name, suite);
+  describe(`${name}, on Postgres`, needsPostgres, () => suite(onPostgres));
+}
