@@ -1,5 +1,4 @@
 import { OncehopError } from "../../application/errors.ts";
-import { headerWeight } from "../../application/headers.ts";
 import {
   closedError,
   conflictError,
@@ -10,6 +9,8 @@ import {
 } from "../../application/ports/broker-errors.ts";
 import type { Broker, Message, Queue } from "../../application/ports/broker.ts";
 import { systemClock } from "../../application/system-clock.ts";
+import { maxPropertiesBytes } from "../rabbitmq/wire/frames.ts";
+import { propertiesOf } from "../rabbitmq/wire/properties.ts";
 import type { MemoryOptions } from "./memory-store.ts";
 import { MemoryQueue } from "./queue.ts";
 import { Router } from "./router.ts";
@@ -23,8 +24,8 @@ export interface MemoryBroker extends Broker {
   disconnect(): void;
 }
 
-/** RabbitMQ's default `frame_max`. */
-const MAX_HEADER_BYTES = 131_072;
+/** At RabbitMQ's default `frame_max`. */
+const MAX_HEADER_BYTES = maxPropertiesBytes(131_072);
 
 /** A broker for tests and demos, which passes the same conformance suite as the RabbitMQ one. */
 export function memoryBroker({ clock = systemClock }: MemoryOptions = {}): MemoryBroker {
@@ -47,9 +48,10 @@ export function memoryBroker({ clock = systemClock }: MemoryOptions = {}): Memor
 
   async function publish(message: Message): Promise<void> {
     if (closed) throw closedError(message.messageId);
-    const weight = headerWeight(message.headers);
-    if (weight > MAX_HEADER_BYTES) {
-      throw headersTooLargeError(weight, MAX_HEADER_BYTES, message.messageId);
+    // Encoded only so that what RabbitMQ would refuse fails in a test too.
+    const { length } = propertiesOf(message);
+    if (length > MAX_HEADER_BYTES) {
+      throw headersTooLargeError(length, MAX_HEADER_BYTES, message.messageId);
     }
     const names = router.route(message.exchange, message.routingKey);
     const targets = [...names].flatMap((name) => queues.get(name) ?? []);

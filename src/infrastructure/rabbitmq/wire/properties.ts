@@ -1,4 +1,6 @@
 import type { Buffer } from "node:buffer";
+import { describeError } from "../../../application/error-text.ts";
+import { OncehopError } from "../../../application/errors.ts";
 import { isDroppedFromCopies } from "../../../application/headers.ts";
 import type { HeaderChanges, Message } from "../../../application/ports/broker.ts";
 import { afterShortText, ByteWriter } from "./bytes.ts";
@@ -44,7 +46,16 @@ function afterProperty(properties: Buffer, flag: number, at: number): number {
   return flag === PROPERTY.timestamp ? at + 8 : afterShortText(properties, at);
 }
 
-/** The properties of a new, persistent message. */
+/** The properties of a new, persistent message. Throws `INVALID_OPTIONS` if AMQP cannot say them. */
+export function propertiesOf(message: Message): Buffer {
+  try {
+    return encodeProperties(message);
+  } catch (cause) {
+    const fault = `publish: the headers cannot be sent: ${describeError(cause).message}`;
+    throw new OncehopError("INVALID_OPTIONS", fault, { id: message.messageId, cause });
+  }
+}
+
 export function encodeProperties(message: Message): Buffer {
   const { contentType, contentEncoding, headers, correlationId, messageId, timestamp, type } =
     message;

@@ -1,0 +1,235 @@
+import assert from "node:assert/strict";
+import { setTimeout as sleep } from "node:timers/promises";
+import type { IdempotencyStore, Ticket } from "../application/ports/store.ts";
+
+/** One rule of the {@link IdempotencyStore} contract. */
+export interface ConformanceCase {
+  /** The rule, worded as a test's name. */
+  readonly name: string;
+  /** Rejects if the store breaks the rule. */
+  run(): Promise<void>;
+}
+
+/**
+ * The contract of {@link IdempotencyStore}, as cases for any test runner:
+ *
+ * ```ts
+ * for (const { name, run } of storeConformance(() => cacheStore(myCache))) test(name, run);
+ * ```
+ *
+ * Each case makes one store and closes it. Its keys are new and expire within a minute, so the
+ * server may be a shared one. It runs on real time, and holds at most three leases at once.
+ */
+export function storeConformance<Tx>(
+  createStore: () => IdempotencyStore<Tx> | Promise<IdempotencyStore<Tx>>,
+): ConformanceCase[] {
+  return Object.entries(RULES).map(([name, rule]) => ({
+    name,
+    async run() {
+      const trial = new Trial(await createStore());
+      try {
+        await rule(trial);
+      } finally {
+        await trial.end();
+      }
+    },
+  }));
+}
+
+/** A life that a case waits out, and one that no case outlasts. */
+const SHORT_MS = 200;
+const LONG_MS = 60_000;
+const PATIENCE_MS = 15_000;
+
+/** Keys that a careless encoding, collation or pattern match would take for one another. */
+const ODD_KEYS = [
+  ...["a", "A", "a ", "á", "a\u0301", "%", "_", "*", "a:b", "a%3Ab", "{a}", "}{", "'\"\\", "a\r\n"],
+  ...["🙂", "🙃", "__proto__", `${"k".repeat(1000)}1`, `${"k".repeat(1000)}2`],
+];
+
+/** One case's store, and the leases that it must give back. */
+class Trial {
+  readonly store: IdempotencyStore<unknown>;
+  readonly key = `conformance:${crypto.randomUUID()}`;
+  readonly #held = new Set<Ticket>();
+
+  constructor(store: IdempotencyStore<unknown>) {
+    this.store = store;
+  }
+
+  ticket(leaseMs = LONG_MS, key = this.key): Ticket {
+    return { key, token: crypto.randomUUID(), leaseMs };
+  }
+
+  async claim(ticket: Ticket): Promise<string> {
+    const { state } = await this.store.claim(ticket);
+    if (state === "claimed") this.#held.add(ticket);
+    return state;
+  }
+
+  /** Claims an event that must be free. */
+  async hold(leaseMs = LONG_MS, key = this.key): Promise<Ticket> {
+    const ticket = this.ticket(leaseMs, key);
+    assert.equal(await this.claim(ticket), "claimed", `${JSON.stringify(key)} must be free`);
+    return ticket;
+  }
+
+  /** What a newcomer is told. */
+  async look(key = this.key): Promise<string> {
+    const ticket = this.ticket(LONG_MS, key);
+    const { state } = await this.store.claim(ticket);
+    if (state === "claimed") await this.store.release(ticket);
+    return state;
+  }
+
+  /** Lets a lease lapse, and has a successor take the event. */
+  async takeOver(): Promise<{ late: Ticket; successor: Ticket; transactional: boolean }> {
+    const [late, successor] = [this.ticket(SHORT_MS), this.ticket()];
+    const claim = await this.store.claim(late);
+    assert(claim.state === "claimed", "a new event must be claimed");
+    this.#held.add(late);
+    await eventually("the lease lapses", async () => (await this.claim(successor)) === "claimed");
+    return { late, successor, transactional: claim.tx !== undefined };
+  }
+
+  async end(): Promise<void> {
+    await Promise.allSettled([...this.#held].map((ticket) => this.store.release(ticket)));
+    await this.store.close();
+  }
+}
+
+async function eventually(what: string, holds: () => Promise<boolean>): Promise<void> {
+  const deadline = performance.now() + PATIENCE_MS;
+  while (!(await holds())) {
+    assert(performance.now() < deadline, `waited ${PATIENCE_MS} ms in vain until ${what}`);
+    await sleep(20);
+  }
+}
+
+const RULES: Record<string, (trial: Trial) => Promise<void>> = {
+  async "a held event is busy, and free again once released"(t) {
+    const ticket = await t.hold();
+    assert.equal(await t.look(), "busy");
+    await t.store.release(ticket);
+    assert.equal(await t.look(), "claimed");
+  },
+
+  async "a completed event is done, and its lease is gone"(t) {
+    const ticket = await t.hold();
+    assert.equal(await t.store.complete(ticket, LONG_MS), "done");
+    assert.equal(await t.look(), "done");
+    assert.equal(await t.store.renew(ticket), false);
+  },
+
+  async "every call is safe to repeat with the same ticket"(t) {
+    const failed = await t.hold();
+    assert.equal(await t.claim(failed), "claimed");
+    for (let i = 0; i < 2; i++) assert.equal(await t.store.renew(failed), true);
+    for (let i = 0; i < 2; i++) await t.store.release(failed);
+    const ticket = await t.hold();
+    for (let i = 0; i < 2; i++) assert.equal(await t.store.complete(ticket, LONG_MS), "done");
+    await t.store.release(ticket);
+    assert.equal(await t.claim(ticket), "done");
+  },
+
+  async "another token can neither renew nor release a lease"(t) {
+    const [owner, stranger] = [await t.hold(), t.ticket()];
+    assert.equal(await t.store.renew(stranger), false);
+    await t.store.release(stranger);
+    assert.equal(await t.look(), "busy");
+    assert.equal(await t.store.renew(owner), true);
+  },
+
+  async "a renewal does not bring a released lease back"(t) {
+    const ticket = await t.hold();
+    await t.store.release(ticket);
+    assert.equal(await t.store.renew(ticket), false);
+    assert.equal(await t.look(), "claimed");
+  },
+
+  async "a renewed lease outlives one that was not"(t) {
+    const renewed = await t.hold(8 * SHORT_MS);
+    const { key } = await t.hold(9 * SHORT_MS, `${t.key}-unrenewed`);
+    await eventually("the other lease lapses", async () => {
+      assert.equal(await t.store.renew(renewed), true);
+      return (await t.look(key)) === "claimed";
+    });
+    assert.equal(await t.look(), "busy");
+  },
+
+  async "a lapsed lease is taken over, and its old owner cannot touch the new one"(t) {
+    const { late, successor } = await t.takeOver();
+    assert.equal(await t.store.renew(late), false);
+    await t.store.release(late);
+    assert.equal(await t.look(), "busy");
+    assert.equal(await t.store.renew(successor), true);
+  },
+
+  async "a late completion counts, or is rolled back, and leaves the successor's lease"(t) {
+    const { late, successor, transactional } = await t.takeOver();
+    assert.equal((await t.store.complete(late, LONG_MS)) === "done", !transactional);
+    assert.equal(await t.store.renew(successor), true);
+    await t.store.release(successor);
+    assert.equal(await t.look(), transactional ? "claimed" : "done");
+  },
+
+  async "a done event is forgotten after its own time, and no other with it"(t) {
+    const kept = await t.hold(LONG_MS, `${t.key}-kept`);
+    await t.store.complete(kept, LONG_MS);
+    await t.store.complete(await t.hold(), SHORT_MS);
+    await eventually("the done marker expires", async () => (await t.look()) === "claimed");
+    assert.equal(await t.look(kept.key), "done");
+    assert.equal(await t.store.complete(await t.hold(), LONG_MS), "done");
+    assert.equal(await t.look(), "done");
+  },
+
+  async "of many claims at once, one wins"(t) {
+    const states = await Promise.all(Array.from({ length: 20 }, () => t.claim(t.ticket())));
+    assert.deepEqual(states.sort(), [...Array<string>(19).fill("busy"), "claimed"]);
+  },
+
+  async "a claim that races a completion never wins"(t) {
+    for (let round = 0; round < 20; round++) {
+      const owner = await t.hold(LONG_MS, `${t.key}-${round}`);
+      const look = (): Promise<string> => t.look(owner.key);
+      const answers = await Promise.all([look(), t.store.complete(owner, LONG_MS), look()]);
+      assert(!answers.includes("claimed"), "a done event was claimed");
+    }
+  },
+
+  async "keys that look alike stay apart"(t) {
+    const keys = ODD_KEYS.map((odd) => `${t.key}:${odd}`);
+    for (const key of keys) await t.store.complete(await t.hold(LONG_MS, key), LONG_MS);
+    for (const key of keys) assert.equal(await t.look(key), "done");
+  },
+
+  async "a note is kept by key and name, replaced and deleted"({ store: { notes }, key }) {
+    const texts = { a: "", A: "1", "a:b": `"é🙂\n${"x".repeat(100_000)}`, "{a}": "null" };
+    const read = (): Promise<unknown[]> =>
+      Promise.all(Object.keys(texts).map((name) => notes.get(key, name)));
+    await notes.set(key, "A", "old", LONG_MS);
+    for (const [name, text] of Object.entries(texts)) await notes.set(key, name, text, LONG_MS);
+    assert.equal(await notes.get(`${key}:a`, "b"), undefined);
+    assert.deepEqual(await read(), Object.values(texts));
+    for (let i = 0; i < 2; i++) await notes.delete(key, ["a", "a:b", "never set"]);
+    assert.deepEqual(await read(), [undefined, "1", undefined, "null"]);
+  },
+
+  async "a note outlives a lease, and expires"(t) {
+    const { notes } = t.store;
+    const ticket = await t.hold();
+    await notes.set(t.key, "kept", "1", LONG_MS);
+    await notes.set(t.key, "brief", "1", SHORT_MS);
+    await t.store.release(ticket);
+    await eventually("the note expires", async () => !(await notes.get(t.key, "brief")));
+    assert.equal(await notes.get(t.key, "kept"), "1");
+    assert.equal(await t.look(), "claimed");
+  },
+
+  async "check resolves to a list of warnings, and disturbs no lease"(t) {
+    const ticket = await t.hold();
+    const warnings = (await Promise.all([t.store.check(), t.store.check()])).flat();
+    for (const warning of warnings) assert.equal(typeof warning, "string");
+    assert.equal(await t.store.renew(ticket), true);
+  },
+};
