@@ -33,6 +33,9 @@ export function parseServerUrl(where: string, text: string, scheme: Scheme): Ser
   };
   const secure = new RegExp(`^${scheme.name}(s?)://`, "i").exec(text.trim())?.[1];
   if (secure === undefined) fail(`the URL must start with ${scheme.name}:// or ${scheme.name}s://`);
+  if (/\/\/(?:[^/]*@)?[^/@]*[,;][^@]*$/.test(text)) {
+    fail("the URL names several hosts, and can name only one");
+  }
   const url = URL.canParse(text) ? new URL(text) : fail(`the URL is not valid; ${ENCODING_HINT}`);
   // Such a URL parses, but with the user name for its host and the password's start for its port.
   if (text.includes("#") || (url.pathname + url.search).includes("@")) {

@@ -1,4 +1,4 @@
-import { createSecureContext } from "node:tls";
+import { createPrivateKey, X509Certificate } from "node:crypto";
 import * as v from "valibot";
 import { describeError } from "../application/error-text.ts";
 import * as option from "../application/options.ts";
@@ -33,19 +33,39 @@ export const tlsOption: v.GenericSchema<unknown, Certificates | undefined> = v.o
       key: pem,
       passphrase: v.optional(v.string("must be text")),
     }),
-    v.check(({ cert, key }) => !cert === !key, "needs cert and key together"),
+    v.check(({ cert, key }) => !cert === !key, "needs tls.cert and tls.key together"),
     v.rawCheck(({ dataset, addIssue }) => {
       try {
-        if (!dataset.issues) createSecureContext(dataset.value);
+        if (!dataset.issues) assertPair(dataset.value);
       } catch (error) {
-        addIssue({ message: `cannot be loaded: ${describeError(error).message}` });
+        const fix = "check that tls.key belongs to tls.cert, and tls.passphrase to the key";
+        addIssue({ message: `cannot be loaded (${describeError(error).message}); ${fix}` });
       }
     }),
   ),
 );
 
+/** Not left to `createSecureContext`, which under Deno takes any key without a word. */
+function assertPair({ cert, key, passphrase }: Certificates): void {
+  if (!cert || !key) return;
+  const privateKey = createPrivateKey({ key: firstBlock(key, "PRIVATE KEY"), passphrase });
+  if (!new X509Certificate(firstBlock(cert, "CERTIFICATE")).checkPrivateKey(privateKey)) {
+    throw new Error("the key is another certificate's");
+  }
+}
+
+/** One file may hold both the key and the certificates, and Deno's parsers want theirs alone. */
+function firstBlock(text: string, label: string): string {
+  const block = new RegExp(String.raw`-----BEGIN ([A-Z ]*${label})-----[^]*?-----END \1-----`);
+  return `${block.exec(text)?.[0] ?? text}\n`;
+}
+
 /** Whether a handshake failed over a certificate or a protocol, which no retry will change. */
 export function isTlsRefusal(error: unknown): boolean {
-  const { code = "", message = "" } = error as { code?: string; message?: string };
-  return /CERT|ERR_SSL|ERR_TLS|UNABLE_TO_VERIFY|SSL routines|fatal alert/i.test(code + message);
+  // A message can hold a host's name, so it is searched for whole phrases only.
+  const { code = "", message = "" } = Object(error) as { code?: string; message?: string };
+  return (
+    /CERT|^ERR_SSL_|^UNABLE_TO_|^INVALID_(?:CA|PURPOSE)$/.test(code) ||
+    /SSL routines|fatal alert|peer certificate|corrupt message/.test(message)
+  );
 }

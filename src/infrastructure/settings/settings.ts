@@ -9,7 +9,9 @@ import { parseEndpoint } from "../rabbitmq/endpoint.ts";
 import type { RedisStoreOptions } from "../redis/redis-store.ts";
 import { parseRedisUrl } from "../redis/url.ts";
 import type { TlsOptions } from "../tls.ts";
+import { findContradictions } from "./contradictions.ts";
 import { type Environment, readEnvironment } from "./environment.ts";
+import { findMisspellings } from "./misspellings.ts";
 import * as variable from "./variables.ts";
 
 /** The worker's settings. What is undefined takes the library's default. */
@@ -35,9 +37,11 @@ const logLevel = v.pipe(
 
 /** Reads and checks the settings. One error lists every bad variable. */
 export function loadSettings(environment: Environment = readEnvironment()): Settings {
+  const names: string[] = [];
   const faults: string[] = [];
   const read: Read = (variableName, schema) => {
     const text = environment[variableName];
+    names.push(variableName);
     if (text === undefined || text.trim() === "") return undefined;
     const result = v.safeParse(schema, text, { abortPipeEarly: true });
     if (result.success) return result.output;
@@ -74,6 +78,9 @@ export function loadSettings(environment: Environment = readEnvironment()): Sett
     shutdownTimeoutMs: read("SHUTDOWN_TIMEOUT_MS", variable.duration(0)),
     logLevel: read("LOG_LEVEL", logLevel) ?? "info",
   };
+  faults.push(...findMisspellings(names, environment));
+  // Not sooner: a bad variable stands at its default, which may contradict the others.
+  if (faults.length === 0) faults.push(...findContradictions(settings));
   if (faults.length === 0) return settings;
   throw new OncehopError("INVALID_OPTIONS", `bad settings: ${faults.join("; ")}`);
 }
@@ -81,7 +88,7 @@ export function loadSettings(environment: Environment = readEnvironment()): Sett
 function rabbitmqUrls(read: Read): string[] {
   // Split only where the next URL starts: a password may hold a comma.
   const urlList = variable.parsedBy((list) => {
-    const urls = list.split(/\s*,\s*(?=[a-z]+:\/\/)/i);
+    const urls = list.split(/[\s,;]+(?=[a-z]+:\/\/|$)/i).filter(Boolean);
     for (const url of urls) parseEndpoint("", url);
     return urls;
   });

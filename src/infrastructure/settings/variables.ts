@@ -65,10 +65,17 @@ export const durations: Variable<number[]> = parsedBy((value) => {
 });
 
 export const fileContents: Variable<string> = parsedBy((path) => {
-  // Someone may paste the key itself here, and a "no such file" error would then print it.
-  if (path.includes("-----") || path.length > 1024)
-    throw new Error("must be the path of a PEM file");
-  return readFileSync(path, "utf8");
+  let contents: string;
+  try {
+    contents = readFileSync(path, "utf8");
+  } catch (error) {
+    // Someone may paste the key itself here, and the error's own message would print it.
+    const { code, name } = error as NodeJS.ErrnoException;
+    const reason = name === "NotCapable" ? "add it to Deno's --allow-read" : (code ?? name);
+    throw new Error(`must be the path of a PEM file that can be read (${reason})`);
+  }
+  if (!contents.includes("-----BEGIN ")) throw new Error("names a file that is not PEM");
+  return contents;
 });
 
 export const hostName: Variable<string> = v.pipe(
