@@ -4,7 +4,7 @@ import { afterShortText, type ByteWriter, readShortText } from "./bytes.ts";
 
 // The client library's own table codec rounds, wraps and aliases values, so headers use this one.
 
-/** Deeper values reach a handler as raw bytes, and cannot be published. */
+/** Deeper tables and arrays reach a handler as raw bytes, and cannot be published. */
 const MAX_DEPTH = 32;
 
 const FIXED_SIZES: Readonly<Record<string, number>> = {
@@ -46,8 +46,9 @@ function afterValue(bytes: Buffer, at: number): number {
 function readValue(bytes: Buffer, typeAt: number, depth: number): HeaderValue {
   const at = typeAt + 1;
   const end = afterValue(bytes, typeAt);
+  const type = String.fromCharCode(bytes[typeAt]!);
   // prettier-ignore
-  switch (depth < MAX_DEPTH ? String.fromCharCode(bytes[typeAt]!) : "x") {
+  switch (depth === MAX_DEPTH && "FA".includes(type) ? "x" : type) {
     case "V": return null;
     case "t": return bytes[at] !== 0;
     case "b": return bytes.readInt8(at);
