@@ -2,7 +2,12 @@ import process from "node:process";
 import { parseArgs } from "node:util";
 import { importantMessageEvent } from "../src/consumers/important-messages.ts";
 import type { ImportantMessageInput } from "../src/domain/important-message.ts";
-import { createPublisher, type Publication, type PublishResult } from "../src/index.ts";
+import {
+  createPublisher,
+  OncehopError,
+  type Publication,
+  type PublishResult,
+} from "../src/index.ts";
 import { Progress, runCommand } from "../src/infrastructure/command.ts";
 import { printable } from "../src/infrastructure/logging/terminal.ts";
 import { rabbitmq } from "../src/infrastructure/rabbitmq/index.ts";
@@ -62,10 +67,13 @@ await runCommand(async () => {
   const broker = rabbitmq(settings.rabbitmq.urls, options);
   try {
     const publisher = createPublisher(broker, importantMessageEvent(settings));
+    progress.show(() => `0 of ${count} confirmed`);
     await publisher.publishAll(events(), { onResult });
   } finally {
     progress.clear();
     await broker.close();
   }
-  if (failure) throw new Error(`${confirmed} of ${count} published: ${failure.message}`);
+  if (!failure) return;
+  const which = failure instanceof OncehopError && failure.id ? `, but not ${failure.id}` : "";
+  throw new Error(`published ${confirmed} of ${count}${which}: ${failure.message}`);
 });

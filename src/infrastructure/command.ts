@@ -18,7 +18,7 @@ const REDRAW_MS = 100;
 
 /** One line of progress on standard error, if that is a terminal. */
 export class Progress {
-  #drawnAt = performance.now();
+  #drawnAt = -Infinity;
   #visible = false;
 
   show(text: () => string): void {

@@ -1,4 +1,7 @@
 import process from "node:process";
+import { inspect } from "node:util";
+import { describeError } from "../../application/error-text.ts";
+import * as option from "../../application/options.ts";
 import { printable } from "./terminal.ts";
 
 /** The part of pino's interface that oncehop logs through. A pino logger is one. */
@@ -24,6 +27,7 @@ export function createLogger({
   level = "info",
   stream = process.stdout,
 }: LoggerOptions = {}): Logger {
+  option.parseOptions("createLogger's level", option.oneOf(...LOG_LEVELS), level);
   const format = stream.isTTY ? asText : asJson;
   const at = (name: keyof Logger): Logger["info"] => {
     if (LOG_LEVELS.indexOf(name) < LOG_LEVELS.indexOf(level)) return () => {};
@@ -33,14 +37,30 @@ export function createLogger({
 }
 
 function asJson(level: string, fields: object, msg: string): string {
-  return JSON.stringify({ level, time: new Date().toISOString(), ...fields, msg });
+  const line: Record<string, unknown> = { level, time: new Date().toISOString() };
+  for (const [name, value] of Object.entries(fields)) line[name] = loggable(value);
+  line.msg = msg;
+  return JSON.stringify(line);
+}
+
+/** A value that JSON can hold. A log call that threw would fail the handler that made it. */
+function loggable(value: unknown): unknown {
+  if (typeof value === "bigint") return String(value);
+  if (typeof value !== "object") return value;
+  if (value instanceof Error) return describeError(value).message;
+  try {
+    JSON.stringify(value);
+    return value;
+  } catch {
+    return inspect(value, { breakLength: Infinity });
+  }
 }
 
 function asText(level: string, fields: object, message: string): string {
   const pairs = Object.entries(fields).flatMap(([name, value]: [string, unknown]) => {
     if (value === undefined) return [];
     const plain = typeof value === "string" && /^[\w.:/-]+$/.test(value);
-    return `${name}=${plain ? value : JSON.stringify(value)}`;
+    return `${name}=${plain ? value : JSON.stringify(loggable(value))}`;
   });
   const time = new Date().toTimeString().slice(0, 8);
   return [time, level.toUpperCase().padEnd(5), message, ...pairs].join(" ");
