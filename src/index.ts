@@ -15,6 +15,7 @@ export {
   type Publication,
   type PublishAllOptions,
   type Publisher,
+  type PublisherOptions,
   type PublishResult,
 } from "./application/events/publisher.ts";
 export type { StandardSchema } from "./application/events/schema.ts";
@@ -39,7 +40,8 @@ export { declareTopology } from "./application/consumer/topology.ts";
 
 export { startWorker } from "./infrastructure/start-worker.ts";
 export type { Middleware } from "./application/worker/runtime.ts";
-export type { Health, Worker, WorkerOptions } from "./application/worker/worker.ts";
+export { RetryLater } from "./application/worker/deferral.ts";
+export type { Worker, WorkerOptions } from "./application/worker/worker.ts";
 
 export {
   IdempotencyGuard,
@@ -50,7 +52,13 @@ export type { GuardContext } from "./application/guard/lease.ts";
 
 export type { Broker, Headers, HeaderValue } from "./application/ports/broker.ts";
 export type { Clock } from "./application/ports/clock.ts";
-export type { DeliveryReport, Observer, ParkReason, Report } from "./application/ports/observer.ts";
+export type {
+  DeliveryReport,
+  Health,
+  Observer,
+  ParkReason,
+  Report,
+} from "./application/ports/observer.ts";
 export type { Claim, IdempotencyStore, Ticket } from "./application/ports/store.ts";
 
 export { cacheStore, type KeyValueCache } from "./infrastructure/cache/cache-store.ts";

@@ -12,6 +12,7 @@ export type ErrorCode =
   | "PERMANENT"
   | "QUEUE_FULL"
   | "QUEUE_MISSING"
+  | "RETRY_LATER"
   | "ROLLED_BACK"
   | "SHUTDOWN"
   | "TIMEOUT"

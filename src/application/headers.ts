@@ -10,6 +10,8 @@ export const HEADER = {
   // On a copy that will come back.
   attempt: "x-oncehop-attempt",
   suspect: "x-oncehop-suspect",
+  notBefore: "x-oncehop-not-before",
+  deferredMs: "x-oncehop-deferred-ms",
   // On a parked copy.
   reason: "x-oncehop-reason",
   attempts: "x-oncehop-attempts",

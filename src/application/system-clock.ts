@@ -51,6 +51,7 @@ function sweep(): void {
 /** Real time. */
 export const systemClock: Clock = {
   now: () => performance.now(),
+  epochMs: () => Date.now(),
   after(ms, ring) {
     const alarm = new SweptAlarm(performance.now() + ms, ring);
     if (alarms.add(alarm).size === 1) timer?.ref();

@@ -9,10 +9,15 @@ interface VirtualAlarm {
 /** Time that passes only when it is told to. */
 export class VirtualClock implements Clock {
   readonly #alarms = new Set<VirtualAlarm>();
+  readonly #madeAt = Date.now();
   #now = 0;
 
   now(): number {
     return this.#now;
+  }
+
+  epochMs(): number {
+    return this.#madeAt + Math.floor(this.#now);
   }
 
   after(ms: number, ring: () => void): Alarm {

@@ -7,7 +7,7 @@ import type { Consumer } from "./consumer.ts";
 /** The delay for a message that has not failed but must wait. Its queue always exists. */
 export const WAIT_MS = 1000;
 
-type Schedule = Pick<Consumer, "retryDelaysMs" | "retryQueuePrefix">;
+export type Schedule = Pick<Consumer, "retryDelaysMs" | "retryQueuePrefix">;
 
 export function parkingQueue(queue: string): string {
   return `${queue}.parked`;

@@ -6,7 +6,7 @@ import { type PublishOptions, writeEvent } from "../events/write-event.ts";
 import { CAUSATION_HEADER } from "../headers.ts";
 import { isShortText } from "../options.ts";
 import type { Outage } from "../outage.ts";
-import type { Broker, Headers, OutgoingMessage } from "../ports/broker.ts";
+import type { Sink, Headers, OutgoingMessage } from "../ports/broker.ts";
 import { stableId } from "./stable-id.ts";
 
 /** What `context.publish` takes. */
@@ -69,7 +69,7 @@ export class FollowUps {
 /** Sends each until it is confirmed, or is refused in a way that no wait will change. */
 export async function sendFollowUps(
   messages: readonly OutgoingMessage[],
-  broker: Broker,
+  broker: Sink,
   outage: Outage,
   giveUp: (error: unknown) => boolean,
 ): Promise<void> {

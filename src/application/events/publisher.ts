@@ -1,6 +1,9 @@
 import * as v from "valibot";
+import type { OncehopError } from "../errors.ts";
 import * as option from "../options.ts";
-import type { Broker } from "../ports/broker.ts";
+import type { Broker, Sink } from "../ports/broker.ts";
+import type { Observer } from "../ports/observer.ts";
+import { observedPublish, reportTo } from "../reporting.ts";
 import { type EventDefinition, eventOption } from "./event.ts";
 import { type PublishOptions, writeEvent } from "./write-event.ts";
 
@@ -17,12 +20,19 @@ export interface Publisher<Payload> {
 export interface BulkPublisher<Payload> extends Publisher<Payload> {
   /**
    * Publishes each event, reading `events` no faster than the broker confirms. One failure stops no
-   * other. Resolves to a result for each, in their order.
+   * other. Resolves to a result for each, in their order. If `events` or `onResult` throws, it reads
+   * no further, lets those in flight finish, and rejects with that error.
    */
   publishAll(
     events: Iterable<Publication<Payload>> | AsyncIterable<Publication<Payload>>,
     options?: PublishAllOptions,
   ): Promise<PublishResult[]>;
+}
+
+/** What {@link createPublisher} takes. */
+export interface PublisherOptions {
+  /** Each gets a `published` report for every message that is sent. Default: none. */
+  observers?: readonly Observer[];
 }
 
 /** One event for {@link BulkPublisher.publishAll}. */
@@ -34,20 +44,24 @@ export interface Publication<Payload> extends PublishOptions {
 export interface PublishAllOptions {
   /** Most events unconfirmed at once. Default: 256. */
   concurrency?: number;
-  /** Called as each result comes in, with the event's position. Default: none. */
-  onResult?: (result: PublishResult, index: number) => void;
+  /** Called, and awaited, as each result comes in, with the event's position. Default: none. */
+  onResult?: (result: PublishResult, index: number) => unknown;
 }
 
 /** What became of one event of a bulk publish. */
 export type PublishResult =
-  { readonly ok: true; readonly id: string } | { readonly ok: false; readonly error: Error };
+  { readonly ok: true; readonly id: string } | { readonly ok: false; readonly error: OncehopError };
 
 export const brokerOption: v.GenericSchema<Broker> = option.objectWith<Broker>(
-  "consume",
+  "publish",
   "a broker, such as rabbitmq(url)",
 );
 
 const publisherArguments = v.object({ broker: brokerOption, event: eventOption });
+
+const publisherOptions = option.optionsOf({
+  observers: v.optional(option.listOf(option.callback<Observer>())),
+});
 
 const publishAllOptions = option.optionsOf({
   concurrency: v.optional(option.wholeNumber(1), 256),
@@ -56,14 +70,17 @@ const publishAllOptions = option.optionsOf({
 
 /** Makes a publisher for one event. It declares nothing: queues belong to their consumers. */
 export function createPublisher<Input>(
-  broker: Broker,
+  broker: Sink,
   event: EventDefinition<Input, unknown>,
+  options: PublisherOptions = {},
 ): BulkPublisher<Input> {
   option.parseOptions("createPublisher", publisherArguments, { broker, event });
+  const { observers } = option.parseOptions("createPublisher", publisherOptions, options);
+  const sink = observers ? { publish: observedPublish(broker, reportTo(observers)) } : broker;
 
   async function publish(payload: Input, options: PublishOptions = {}): Promise<string> {
     const message = await writeEvent(event, payload, options);
-    await broker.publish(message);
+    await sink.publish(message);
     return message.messageId;
   }
 
@@ -79,37 +96,48 @@ async function publishAll<Payload>(
   const results: PublishResult[] = [];
   const listenerErrors: unknown[] = [];
   let started = 0;
-  let unconfirmed = 0;
+  let unfinished = 0;
   let wake: (() => void) | undefined;
 
-  function record(index: number, result: PublishResult): void {
-    results[index] = result;
-    unconfirmed--;
-    wake?.();
+  async function send(publication: Publication<Payload>, index: number): Promise<void> {
+    unfinished++;
+    results[index] = await resultOf(publisher, publication);
     try {
-      onResult?.(result, index);
+      await onResult?.(results[index], index);
     } catch (error) {
       listenerErrors.push(error);
     }
+    unfinished--;
+    wake?.();
   }
 
   const nextResult = (): Promise<void> => new Promise((resolve) => (wake = resolve));
 
   try {
-    for await (const { payload, ...publishOptions } of events) {
-      const index = started++;
-      unconfirmed++;
-      publisher.publish(payload, publishOptions).then(
-        (id) => record(index, { ok: true, id }),
-        (error: Error) => record(index, { ok: false, error }),
-      );
-      while (unconfirmed >= concurrency) await nextResult();
+    for await (const publication of events) {
+      void send(publication, started++);
+      while (unfinished >= concurrency) await nextResult();
       if (listenerErrors.length > 0) break;
     }
   } finally {
     // Even when `events` throws, nothing is left in flight behind the caller's back.
-    while (unconfirmed > 0) await nextResult();
+    while (unfinished > 0) await nextResult();
   }
   if (listenerErrors.length > 0) throw listenerErrors[0];
   return results;
+}
+
+async function resultOf<Payload>(
+  publisher: Publisher<Payload>,
+  publication: Publication<Payload>,
+): Promise<PublishResult> {
+  try {
+    if (!("payload" in Object(publication))) {
+      throw option.invalidOptions("publishAll", "give each event as { payload }");
+    }
+    const { payload, ...options } = publication;
+    return { ok: true, id: await publisher.publish(payload, options) };
+  } catch (error) {
+    return { ok: false, error: error as OncehopError };
+  }
 }

@@ -13,6 +13,9 @@ export interface Broker {
   close(): Promise<void>;
 }
 
+/** Where a publisher's messages go: a broker, or an outbox. */
+export type Sink = Pick<Broker, "publish">;
+
 export type Receiver = (delivery: Delivery) => void;
 
 export interface Subscription {

@@ -2,6 +2,8 @@
 export interface Clock {
   /** Milliseconds on a scale that never goes back. Only differences mean anything. */
   now(): number;
+  /** Milliseconds since 1970, for a time that another process must understand. */
+  epochMs(): number;
   /** Calls `ring` once, `ms` from now. Cheap enough to call for every message. */
   after(ms: number, ring: () => void): Alarm;
 }

@@ -13,7 +13,7 @@ export type Report = DeliveryReport | WorkerReport;
 export type ParkReason = "exhausted" | "permanent" | "invalid" | "crashed";
 
 /** Why a message comes back later with no attempt spent. */
-export type PostponeReason = "busy" | "interrupted";
+export type PostponeReason = "busy" | "interrupted" | "retry-later";
 
 /** The end of one delivery. Each delivery gets exactly one. */
 export type DeliveryReport = {
@@ -31,14 +31,31 @@ export type DeliveryEnd =
   | { readonly type: "handled" }
   | { readonly type: "duplicate" }
   | { readonly type: "retried"; readonly delayMs: number; readonly error: unknown }
-  | { readonly type: "postponed"; readonly delayMs: number; readonly reason: PostponeReason }
+  | {
+      readonly type: "postponed";
+      readonly delayMs: number;
+      readonly reason: PostponeReason;
+      /** Set when this very run threw `RetryLater`, and not on the later hops of its wait. */
+      readonly askedMs?: number;
+    }
   | { readonly type: "parked"; readonly reason: ParkReason; readonly error: unknown }
   /** Left unacknowledged, at shutdown or on a lost connection. The broker delivers it again. */
   | { readonly type: "abandoned" };
 
 /** A change in the worker or in its servers. */
 export type WorkerReport =
-  | { readonly type: "consuming"; readonly queue: string }
+  /** The first report. `health` is the worker's own, and works before `startWorker` resolves. */
+  | { readonly type: "starting"; readonly health: () => Health }
+  | { readonly type: "consuming" | "paused"; readonly queue: string }
+  /** A handler is about to run. Its delivery's report will have a `handlerMs`. */
+  | { readonly type: "started"; readonly queue: string; readonly eventId: string }
+  /** A publish has ended: with `error` undefined if it was confirmed. `name` is the event's. */
+  | {
+      readonly type: "published";
+      readonly name: string;
+      readonly eventId: string;
+      readonly error: unknown;
+    }
   | { readonly type: "disconnected"; readonly queue: string; readonly error: unknown }
   | ({ readonly type: "waiting"; readonly error: unknown } & Dependency)
   | ({ readonly type: "recovered" } & Dependency)
@@ -48,6 +65,13 @@ export type WorkerReport =
   | { readonly type: "warning"; readonly message: string }
   | { readonly type: "stopping" }
   | { readonly type: "stopped"; readonly drained: boolean };
+
+/** A worker's state at one moment. */
+export interface Health {
+  readonly ready: boolean;
+  /** Why it is not ready. Empty when it is. */
+  readonly reasons: readonly string[];
+}
 
 export type Dependency =
   { readonly for: "store" } | { readonly for: "broker"; readonly queue: string };

@@ -1,4 +1,4 @@
-import type { Broker, OutgoingMessage } from "./broker.ts";
+import type { Sink, OutgoingMessage } from "./broker.ts";
 import type { Observer } from "./observer.ts";
 
 /** One run's request for, and then hold on, one event. */
@@ -38,7 +38,7 @@ export interface IdempotencyStore<Tx = undefined> {
   /** Removes the lease if this token holds it. A transaction that had broken already says why. */
   release(ticket: Ticket): Promise<Rollback | void>;
   /** Only a store that has this is given follow-ups. The worker runs it beside its consumers. */
-  startRelay?(broker: Broker, observer: Observer): Relay;
+  startRelay?(broker: Sink, observer: Observer): Relay;
   /** Small records about an unfinished event, which outlive its leases. */
   readonly notes: Notes;
   /** Rejects while the store is unusable. Resolves to warnings about how it is set up. */

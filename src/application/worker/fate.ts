@@ -1,6 +1,8 @@
-import { WAIT_MS } from "../consumer/topology.ts";
+import { delaysOf, type Schedule, WAIT_MS } from "../consumer/topology.ts";
 import { hasCode } from "../errors.ts";
 import type { DeliveryEnd } from "../ports/observer.ts";
+import { hopFor, MAX_DEFERRED_MS, RetryLater } from "./deferral.ts";
+import type { History } from "./history.ts";
 
 /** What came of trying to run one delivery. */
 export type Outcome =
@@ -10,6 +12,8 @@ export type Outcome =
   | { readonly kind: "busy" }
   /** The run ended, or could not start, through no fault of the event's. */
   | { readonly kind: "interrupted" }
+  /** It is back before the time that its handler asked for. */
+  | { readonly kind: "early"; readonly waitMs: number }
   /** The handler threw, timed out, stopped on a lost lease, or was rolled back. */
   | { readonly kind: "failed"; readonly error: unknown }
   | { readonly kind: "invalid"; readonly error: unknown }
@@ -22,11 +26,7 @@ export type Outcome =
 export type Fate = DeliveryEnd;
 
 /** The table of fates. Only `retried` spends an attempt. */
-export function decideFate(
-  outcome: Outcome,
-  attempt: number,
-  retryDelaysMs: readonly number[],
-): Fate {
+export function decideFate(outcome: Outcome, history: History, schedule: Schedule): Fate {
   switch (outcome.kind) {
     case "succeeded":
       return { type: "handled" };
@@ -36,6 +36,8 @@ export function decideFate(
     case "busy":
     case "interrupted":
       return { type: "postponed", reason: outcome.kind, delayMs: WAIT_MS };
+    case "early":
+      return deferred(outcome.waitMs, schedule);
     case "invalid":
     case "crashed":
       return { type: "parked", reason: outcome.kind, error: outcome.error };
@@ -43,10 +45,20 @@ export function decideFate(
       return { type: "abandoned" };
     case "failed": {
       const { error } = outcome;
-      const delayMs = retryDelaysMs[attempt - 1];
       if (hasCode(error, "PERMANENT")) return { type: "parked", reason: "permanent", error };
+      if (error instanceof RetryLater) {
+        const mayWait = history.deferredMs + error.ms <= MAX_DEFERRED_MS;
+        if (mayWait) return deferred(error.ms, schedule, error.ms);
+        return { type: "parked", reason: "exhausted", error };
+      }
+      const delayMs = schedule.retryDelaysMs[history.attempt - 1];
       if (delayMs === undefined) return { type: "parked", reason: "exhausted", error };
       return { type: "retried", delayMs, error };
     }
   }
+}
+
+function deferred(waitMs: number, schedule: Schedule, askedMs?: number): Fate {
+  const delayMs = hopFor(waitMs, delaysOf(schedule));
+  return { type: "postponed", reason: "retry-later", delayMs, askedMs };
 }

@@ -1,8 +1,13 @@
 import { describeError } from "../error-text.ts";
 import { valueAt } from "../events/schema.ts";
 import { HEADER } from "../headers.ts";
-import type { Delivery, HeaderChanges } from "../ports/broker.ts";
-import type { ParkReason } from "../ports/observer.ts";
+import {
+  type Delivery,
+  type HeaderChanges,
+  type HeaderValue,
+  NO_HEADERS,
+} from "../ports/broker.ts";
+import type { DeliveryEnd, ParkReason } from "../ports/observer.ts";
 
 /** What a message has been through. It travels in headers, from each copy to the next. */
 export interface History {
@@ -10,6 +15,9 @@ export interface History {
   readonly attempt: number;
   /** It was once in the hands of a worker that never settled it, and may be what killed it. */
   readonly suspect: boolean;
+  /** How long its handlers have asked it to wait in all, and until when the last one did. */
+  readonly deferredMs: number;
+  readonly notBefore: number;
   /** Where the producer sent it. */
   readonly exchange: string;
   readonly routingKey: string;
@@ -17,18 +25,25 @@ export interface History {
 
 export function readHistory(delivery: Delivery, queue: string): History {
   const { headers } = delivery;
-  const attempt = Number(headers[HEADER.attempt] ?? 1);
-  // The broker's own parking keeps our count. A message that is back from there starts afresh.
+  // The broker's own parking keeps our counts. A message that is back from there starts afresh.
   const death = deathIn(queue, delivery);
-  const counts = attempt > 1 && Number.isSafeInteger(attempt) && !death;
+  const counts = death ? NO_HEADERS : headers;
   const exchange = headers[HEADER.exchange] ?? valueAt(death, ["exchange"]);
   const routingKey = headers[HEADER.routingKey] ?? valueAt(death, ["routing-keys", 0]);
   return {
-    attempt: counts ? attempt : 1,
+    attempt: countIn(counts[HEADER.attempt]) || 1,
+    deferredMs: countIn(counts[HEADER.deferredMs]),
+    notBefore: countIn(counts[HEADER.notBefore]),
     suspect: delivery.redelivered || headers[HEADER.suspect] === true,
     exchange: typeof exchange === "string" ? exchange : delivery.exchange,
     routingKey: typeof routingKey === "string" ? routingKey : delivery.routingKey,
   };
+}
+
+/** A tool that moves messages may have turned a number into text, or into nonsense. */
+function countIn(value: HeaderValue | undefined): number {
+  const count = typeof value === "string" ? Number(value) : value;
+  return Number.isSafeInteger(count) ? Math.max(count as number, 0) : 0;
 }
 
 /** The broker's record of having dead-lettered the message from `queue`, with the route it came by. */
@@ -47,12 +62,22 @@ export function freshHeaders({ exchange, routingKey }: History): HeaderChanges {
   return { ...ALL_REMOVED, [HEADER.exchange]: exchange, [HEADER.routingKey]: routingKey };
 }
 
-/** Headers for a copy that will come back as `attempt`. */
-export function retryHeaders(history: History, attempt: number): HeaderChanges {
+/** Headers for a copy that will come back. */
+export function retryHeaders(
+  history: History,
+  fate: DeliveryEnd & { type: "retried" | "postponed" },
+  epochMs: number,
+): HeaderChanges {
+  const askedMs = fate.type === "postponed" ? fate.askedMs : undefined;
+  const notBefore = askedMs === undefined ? history.notBefore : epochMs + askedMs;
+  // Even a wait of no time counts for its hop, or asking for that could go on for ever.
+  const deferredMs = askedMs === undefined ? 0 : Math.max(askedMs, fate.delayMs);
   return {
     ...freshHeaders(history),
-    [HEADER.attempt]: attempt,
+    [HEADER.attempt]: history.attempt + (fate.type === "retried" ? 1 : 0),
     [HEADER.suspect]: history.suspect || undefined,
+    [HEADER.notBefore]: notBefore > epochMs ? notBefore : undefined,
+    [HEADER.deferredMs]: history.deferredMs + deferredMs || undefined,
   };
 }
 

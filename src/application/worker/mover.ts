@@ -40,9 +40,8 @@ export class Mover {
         const headers = parkedHeaders(history, { ...fate, ...identity });
         await this.#copy(delivery, parkingQueue(queue), headers);
       } else {
-        const attempt = history.attempt + (fate.type === "retried" ? 1 : 0);
-        const target = delayQueue(this.#consumer, fate.delayMs);
-        await this.#copy(delivery, target, retryHeaders(history, attempt));
+        const headers = retryHeaders(history, fate, this.#runtime.clock.epochMs());
+        await this.#copy(delivery, delayQueue(this.#consumer, fate.delayMs), headers);
       }
       delivery.ack();
       return fate;

@@ -15,7 +15,7 @@ export function pipeline(
   runner: Runner,
   mover: Mover,
 ): (delivery: Delivery) => Promise<void> {
-  const { queue, retryDelaysMs } = consumer;
+  const { queue } = consumer;
   const readJob = jobReader(consumer);
 
   return async (delivery) => {
@@ -32,7 +32,7 @@ export function pipeline(
       outcome = { kind: "invalid", error };
     }
 
-    let fate = decideFate(outcome, history.attempt, retryDelaysMs);
+    let fate = decideFate(outcome, history, consumer);
     if (fate.type === "handled" || fate.type === "duplicate") {
       delivery.ack();
     } else if (fate.type !== "abandoned") {

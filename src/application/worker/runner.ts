@@ -9,6 +9,7 @@ import { sleep } from "../ports/clock.ts";
 import type { Claim } from "../ports/store.ts";
 import { Effects, RunContext } from "./context.ts";
 import { CrashCounts, crashedError, lonelyRuns, MAX_CRASHES } from "./crashes.ts";
+import { MAX_DEFERRED_MS } from "./deferral.ts";
 import type { Outcome } from "./fate.ts";
 import type { Job } from "./job.ts";
 import { isStopping, type Runtime } from "./runtime.ts";
@@ -45,6 +46,9 @@ export class Runner {
   /** Never rejects. */
   async run(job: Job): Promise<Outcome> {
     const { store, clock } = this.#runtime;
+    const waitMs = job.history.notBefore && job.history.notBefore - clock.epochMs();
+    if (waitMs > 0 && waitMs <= MAX_DEFERRED_MS) return { kind: "early", waitMs };
+
     const lease = new Lease(store, clock, job.storeKey, this.#consumer.leaseMs);
     try {
       let state = await this.#claim(job, lease);
@@ -134,6 +138,7 @@ export class Runner {
       const effects = new Effects();
       const work = async (): Promise<void> => {
         started = true;
+        report({ type: "started", queue, eventId: job.event.id });
         try {
           await this.#invoke(
             job,
@@ -158,9 +163,8 @@ export class Runner {
 
   /** Sends follow-ups, unless the store has an outbox. Gives those that are left for it to commit. */
   async #dispatch(messages: OutgoingMessage[]): Promise<OutgoingMessage[]> {
-    const { broker, store } = this.#runtime;
-    if (store.startRelay) return messages;
-    await sendFollowUps(messages, broker, this.#brokerOutage, this.#finish.giveUp);
+    if (this.#runtime.store.startRelay) return messages;
+    await sendFollowUps(messages, this.#runtime, this.#brokerOutage, this.#finish.giveUp);
     return [];
   }
 

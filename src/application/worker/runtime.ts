@@ -20,6 +20,8 @@ export type Middleware = (
 /** What the consumers of one worker share. */
 export interface Runtime {
   readonly broker: Broker;
+  /** The broker's `publish`, with each result reported. */
+  readonly publish: Broker["publish"];
   readonly store: IdempotencyStore<unknown>;
   readonly storeOutage: Outage;
   readonly clock: Clock;

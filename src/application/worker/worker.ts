@@ -8,8 +8,9 @@ import * as option from "../options.ts";
 import { Outage } from "../outage.ts";
 import type { Broker } from "../ports/broker.ts";
 import { type Clock, within } from "../ports/clock.ts";
-import type { Observer } from "../ports/observer.ts";
+import type { Health, Observer } from "../ports/observer.ts";
 import type { IdempotencyStore, Relay } from "../ports/store.ts";
+import { observedPublish, reportTo } from "../reporting.ts";
 import { isStopping, type Middleware, type Runtime } from "./runtime.ts";
 import { StoreWatch } from "./store-watch.ts";
 import { Subscriber } from "./subscriber.ts";
@@ -39,17 +40,17 @@ export interface Worker {
   /** Whether it is consuming every queue and can reach its store. Makes no call to a server. */
   health(): Health;
   /**
+   * Takes no more messages from one queue, or by default from any, and lets those in hand finish.
+   * Resolves once the broker knows. A worker with a paused queue is not ready.
+   */
+  pause(queue?: string): Promise<void>;
+  /** Undoes `pause`, and resolves once consuming. */
+  resume(queue?: string): Promise<void>;
+  /**
    * Takes no more messages, and lets those in hand finish and settle. At `shutdownTimeoutMs` it
    * aborts the rest and leaves them to the broker. Safe to call twice; never rejects.
    */
   stop(): Promise<void>;
-}
-
-/** A worker's state at one moment. */
-export interface Health {
-  readonly ready: boolean;
-  /** Why it is not ready. Empty when it is. */
-  readonly reasons: readonly string[];
 }
 
 /** After the deadline, time for the store to hear that the aborted runs were no crashes. */
@@ -83,6 +84,7 @@ export async function startWorker<Tx>(options: WorkerOptions<Tx>): Promise<Worke
   });
   const runtime: Runtime = {
     ...{ broker, store, storeOutage, clock, middleware, report },
+    publish: observedPublish(broker, report),
     phase: "starting",
   };
   const storeWatch = new StoreWatch(runtime);
@@ -92,7 +94,7 @@ export async function startWorker<Tx>(options: WorkerOptions<Tx>): Promise<Worke
   async function start(): Promise<void> {
     // No handler runs until the store and every topology are known to be good.
     await Promise.all([storeWatch.check(), ...subscribers.map((each) => each.prepare())]);
-    if (!isStopping(runtime)) relay = store.startRelay?.(broker, report);
+    if (!isStopping(runtime)) relay = store.startRelay?.(runtime, report);
     await Promise.all(subscribers.map((each) => each.subscribe()));
   }
 
@@ -120,6 +122,15 @@ export async function startWorker<Tx>(options: WorkerOptions<Tx>): Promise<Worke
     return { ready: reasons.length === 0, reasons };
   }
 
+  async function forEach(queue: string | undefined, act: "pause" | "resume"): Promise<void> {
+    const chosen = subscribers.filter((each) => queue === undefined || each.queue === queue);
+    if (chosen.length === 0) {
+      const known = subscribers.map((each) => each.queue).join(", ");
+      throw option.invalidOptions(act, `no consumer has that queue; this worker has ${known}`);
+    }
+    await Promise.all(chosen.map((each) => each[act]()));
+  }
+
   let stopped: Promise<void> | undefined;
   const stop = (): Promise<void> => (stopped ??= shutDown());
   let cancelStart: (reason: unknown) => void;
@@ -128,6 +139,7 @@ export async function startWorker<Tx>(options: WorkerOptions<Tx>): Promise<Worke
     void stop();
   }
 
+  report({ type: "starting", health });
   try {
     await new Promise((resolve, reject) => {
       cancelStart = reject;
@@ -139,20 +151,7 @@ export async function startWorker<Tx>(options: WorkerOptions<Tx>): Promise<Worke
     throw error;
   }
   if (!stopped) runtime.phase = "running";
-  return { health, stop };
-}
-
-function reportTo(observers: readonly Observer[]): Observer {
-  const warn = (error: unknown): void =>
-    process.emitWarning(`an oncehop observer threw: ${describeError(error).message}`);
-  return (report) => {
-    for (const observe of observers) {
-      try {
-        const result: unknown = observe(report);
-        if (result instanceof Promise) result.catch(warn);
-      } catch (error) {
-        warn(error);
-      }
-    }
-  };
+  const pause = (queue?: string): Promise<void> => forEach(queue, "pause");
+  const resume = (queue?: string): Promise<void> => forEach(queue, "resume");
+  return { health, pause, resume, stop };
 }

@@ -42,6 +42,7 @@ function logWorker(logger: Logger, report: WorkerReport): void {
   const queue = "queue" in report ? report.queue : undefined;
   switch (report.type) {
     case "consuming":
+    case "paused":
     case "stopping":
       return logger.info({ queue }, report.type);
     case "stopped":

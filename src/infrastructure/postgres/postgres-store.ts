@@ -2,7 +2,7 @@ import type { Pool } from "pg";
 import * as v from "valibot";
 import { OncehopError } from "../../application/errors.ts";
 import * as option from "../../application/options.ts";
-import type { Broker } from "../../application/ports/broker.ts";
+import type { Sink } from "../../application/ports/broker.ts";
 import type { Observer } from "../../application/ports/observer.ts";
 import type { IdempotencyStore, Relay } from "../../application/ports/store.ts";
 import { Turns } from "../../application/worker/turns.ts";
@@ -34,12 +34,12 @@ export interface PostgresStore extends IdempotencyStore<Transaction> {
    * Stands in for the broker in `createPublisher`: events become rows in `client`'s own
    * transaction, and a relay publishes them if that commits.
    */
-  outbox(client: Transaction): Pick<Broker, "publish">;
+  outbox(client: Transaction): Sink;
   /**
    * Publishes the outbox until stopped. Every worker on this store runs one, and any number can run
    * at once. By default `observer` logs failures to standard error.
    */
-  startRelay(broker: Broker, observer?: Observer): Relay;
+  startRelay(broker: Sink, observer?: Observer): Relay;
 }
 
 const poolOption = v.pipe(

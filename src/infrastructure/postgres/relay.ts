@@ -1,7 +1,7 @@
 import { describeError } from "../../application/error-text.ts";
 import { ignore } from "../../application/errors.ts";
 import { Outage } from "../../application/outage.ts";
-import type { Broker } from "../../application/ports/broker.ts";
+import type { Sink } from "../../application/ports/broker.ts";
 import { within } from "../../application/ports/clock.ts";
 import type { Observer } from "../../application/ports/observer.ts";
 import type { Relay } from "../../application/ports/store.ts";
@@ -24,7 +24,7 @@ const STOP_TIMEOUT_MS = 2000;
  */
 export class OutboxRelay implements Relay {
   readonly #database: Database;
-  readonly #broker: Broker;
+  readonly #broker: Sink;
   readonly #report: Observer;
   readonly #outage: Outage;
   readonly #finished: Promise<void>;
@@ -33,7 +33,7 @@ export class OutboxRelay implements Relay {
   #stopping = false;
   #stopped = false;
 
-  constructor(database: Database, broker: Broker, report: Observer, ready: () => Promise<void>) {
+  constructor(database: Database, broker: Sink, report: Observer, ready: () => Promise<void>) {
     this.#database = database;
     this.#broker = broker;
     this.#report = report;

@@ -1,0 +1,35 @@
+import { OncehopError } from "../errors.ts";
+import { invalidOptions } from "../options.ts";
+
+/** After this much waiting in all, asking for more parks the event: nothing loops for ever. */
+export const MAX_DEFERRED_MS = 86_400_000;
+
+/**
+ * Throw this from a handler to run again in no less than `ms`, as a `Retry-After` asks. It spends no
+ * attempt. An event that asks for more than 24 hours in all is parked as `exhausted`.
+ */
+export class RetryLater extends OncehopError {
+  override name = "RetryLater";
+  /** The least time to wait. */
+  readonly ms: number;
+
+  constructor(ms: number, options?: ErrorOptions) {
+    if (typeof ms !== "number" || Number.isNaN(ms)) {
+      throw invalidOptions(
+        "RetryLater",
+        `ms must be a number of milliseconds, not ${typeof ms === "number" ? ms : typeof ms}`,
+      );
+    }
+    super(
+      "RETRY_LATER",
+      `the handler asked to wait ${ms} ms; an event may wait 24 hours in all`,
+      options,
+    );
+    this.ms = Math.max(Math.ceil(ms), 0);
+  }
+}
+
+/** The next hop of a wait: the longest delay that does not overshoot it, or else the shortest. */
+export function hopFor(waitMs: number, ascendingDelaysMs: readonly number[]): number {
+  return ascendingDelaysMs.findLast((delayMs) => delayMs <= waitMs) ?? ascendingDelaysMs[0]!;
+}
