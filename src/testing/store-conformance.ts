@@ -210,6 +210,7 @@ const RULES: Record<string, (trial: Trial) => Promise<void>> = {
     await notes.set(key, "A", "old", LONG_MS);
     for (const [name, text] of Object.entries(texts)) await notes.set(key, name, text, LONG_MS);
     assert.equal(await notes.get(`${key}:a`, "b"), undefined);
+    await notes.delete(key, []);
     assert.deepEqual(await read(), Object.values(texts));
     for (let i = 0; i < 2; i++) await notes.delete(key, ["a", "a:b", "never set"]);
     assert.deepEqual(await read(), [undefined, "1", undefined, "null"]);

@@ -1,16 +1,13 @@
-import type { Buffer } from "node:buffer";
 import * as v from "valibot";
-import { describeError } from "../../application/error-text.ts";
-import { OncehopError } from "../../application/errors.ts";
 import * as option from "../../application/options.ts";
-import type { Broker, OutgoingMessage } from "../../application/ports/broker.ts";
+import type { Broker } from "../../application/ports/broker.ts";
 import { tlsOption, type TlsOptions } from "../tls.ts";
 import { declare } from "./declare.ts";
 import { parseEndpoint } from "./endpoint.ts";
 import { Link } from "./link.ts";
 import { Sender } from "./sender.ts";
 import { subscribe } from "./subscription.ts";
-import { encodeProperties } from "./wire/properties.ts";
+import { propertiesOf } from "./wire/properties.ts";
 
 /** What {@link rabbitmq} takes. */
 export interface RabbitmqOptions {
@@ -71,13 +68,4 @@ export function rabbitmq(urls: string | readonly string[], options: RabbitmqOpti
       await (closed ??= Promise.all([sender.close(), consuming.close()]));
     },
   };
-}
-
-function propertiesOf(message: OutgoingMessage): Buffer {
-  try {
-    return encodeProperties(message);
-  } catch (cause) {
-    const fault = `publish: the headers cannot be sent: ${describeError(cause).message}`;
-    throw new OncehopError("INVALID_OPTIONS", fault, { id: message.messageId, cause });
-  }
 }

@@ -69,6 +69,7 @@ export function redisStore(
         await connection.run((redis) => redis.set(noteKey(key, name), text, "PX", ttlMs));
       },
       async delete(key, names) {
+        if (names.length === 0) return;
         await connection.run((redis) => redis.del(names.map((name) => noteKey(key, name))));
       },
     },
