@@ -56,7 +56,7 @@ export function propertiesOf(message: Message): Buffer {
   }
 }
 
-export function encodeProperties(message: Message): Buffer {
+function encodeProperties(message: Message): Buffer {
   const { contentType, contentEncoding, headers, correlationId, messageId, timestamp, type } =
     message;
   const out = scratch.reset().u16(0);
