@@ -1,2 +1,7 @@
-export { storeConformance } from "./store-conformance.ts";
-export { TestWorker, type ReportsOf, type TestWorkerOptions } from "./test-worker.ts";
+export { storeConformance, type ConformanceCase } from "./store-conformance.ts";
+export {
+  TestWorker,
+  type PublishedEvent,
+  type ReportsOf,
+  type TestWorkerOptions,
+} from "./test-worker.ts";

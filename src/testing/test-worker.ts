@@ -1,37 +1,45 @@
-import { setImmediate as nextTurn } from "node:timers/promises";
 import * as v from "valibot";
 import type { Consumer } from "../application/consumer/consumer.ts";
-import { WAIT_MS } from "../application/consumer/topology.ts";
+import { declareTopology } from "../application/consumer/topology.ts";
 import { quote } from "../application/error-text.ts";
-import { hasCode } from "../application/errors.ts";
+import { hasCode, ignore } from "../application/errors.ts";
 import type { EventDefinition, ReceivedEvent } from "../application/events/event.ts";
 import { normalizeId } from "../application/events/id.ts";
 import { createPublisher } from "../application/events/publisher.ts";
 import { readEvent } from "../application/events/read-event.ts";
 import type { PublishOptions } from "../application/events/write-event.ts";
 import * as option from "../application/options.ts";
-import type { Broker, OutgoingMessage } from "../application/ports/broker.ts";
+import type { Broker, Message, OutgoingMessage } from "../application/ports/broker.ts";
 import type { Observer, Report } from "../application/ports/observer.ts";
 import type { Middleware } from "../application/worker/runtime.ts";
-import { startWorker } from "../application/worker/worker.ts";
+import { startWorker, type Worker } from "../application/worker/worker.ts";
 import { memoryBroker } from "../infrastructure/memory/memory-broker.ts";
 import { memoryStore } from "../infrastructure/memory/memory-store.ts";
-import { VirtualClock } from "./virtual-clock.ts";
+import { nextTurn, Pace } from "./pace.ts";
 
 /** The reports of one type. */
 export type ReportsOf<Type extends Report["type"]> = (Report & { type: Type })[];
 
+/** An event that the code under test published, as a consumer would get it. */
+export type PublishedEvent<Payload> = ReceivedEvent<Payload> &
+  Pick<Message, "routingKey" | "headers" | "correlationId">;
+
 /** What {@link TestWorker.start} takes besides the consumers. */
 export interface TestWorkerOptions {
-  /** Default: none. */
+  /** As for `startWorker`. Default: none. */
   middleware?: readonly Middleware[];
-  /** Default: none. */
+  /** As for `startWorker`. Default: none. */
   observers?: readonly Observer[];
 }
 
-const testWorkerOptions = option.optionsOf({
+const startOptions = option.optionsOf({
   middleware: v.optional(option.listOf(option.callback<Middleware>()), []),
   observers: v.optional(option.listOf(option.callback<Observer>()), []),
+});
+
+const advanceOptions = option.optionsOf({
+  ms: option.wholeNumber(0),
+  whileRunning: v.optional(v.boolean("must be true or false")),
 });
 
 /**
@@ -47,54 +55,44 @@ export class TestWorker {
   /** Everything that the worker has reported, oldest first. */
   readonly reports: Report[] = [];
 
-  readonly #clock = new VirtualClock();
-  readonly #memory = memoryBroker({ clock: this.#clock });
-  readonly #sent = new Map<string, OutgoingMessage>();
-  readonly #published: OutgoingMessage[] = [];
-  readonly #running = new Set<ReceivedEvent<unknown>>();
-  #unfinished = 0;
-  #stop: (() => Promise<void>) | undefined;
+  readonly #pace = new Pace();
+  readonly #memory = memoryBroker({ clock: this.#pace });
+  readonly #store = memoryStore({ clock: this.#pace });
+  readonly #workers: Worker[] = [];
+  readonly #sent = new Map<string, Message>();
+  readonly #published: Message[] = [];
 
   constructor() {
-    const memory = this.#memory;
     this.broker = {
-      ...memory,
+      ...this.#memory,
       publish: async (message) => {
         await this.#send(message).catch((error: unknown) => {
           if (!hasCode(error, "UNROUTABLE")) throw error;
         });
         this.#published.push(message);
       },
-      consume: (queue, prefetch, receive) =>
-        memory.consume(queue, prefetch, (delivery) => {
-          this.#unfinished++;
-          receive(delivery);
-        }),
     };
   }
 
-  /** Starts the consumers. Queues that they expect someone else to declare are declared too. */
+  /**
+   * Starts the consumers. Queues that they expect someone else to declare are declared too. After
+   * `stop()` it is a restart: the queues and the done markers are still there.
+   */
   async start(consumers: readonly Consumer[], options: TestWorkerOptions = {}): Promise<this> {
-    const { middleware, observers } = option.parseOptions("start", testWorkerOptions, options);
-    const clock = this.#clock;
-    const watchRuns: Middleware = (event, _context, next) => {
-      this.#running.add(event);
-      return next().finally(() => this.#running.delete(event));
+    const { middleware, observers } = option.parseOptions("start", startOptions, options);
+    const pace = this.#pace;
+    const broker: Broker = {
+      ...this.broker,
+      declare: () => declareTopology(this.#memory, consumers.map(asOwner)).then(ignore),
+      consume: (queue, prefetch, receive) =>
+        this.#memory.consume(queue, prefetch, pace.watch(receive)),
     };
-    const record: Observer = (report) => {
-      this.reports.push(report);
-      if (!("attempt" in report)) return;
-      this.#unfinished--;
-      if (report.event) this.#running.delete(report.event);
-    };
-    const ownsAll = consumers.map((consumer) => ({ ...consumer, declare: "all" as const }));
     const worker = await startWorker({
-      ...{ broker: this.broker, store: memoryStore({ clock }), consumers: ownsAll, clock },
-      observers: [record, ...observers],
-      middleware: [watchRuns, ...middleware],
-      shutdownTimeoutMs: 0,
+      ...{ broker, store: this.#store, consumers, clock: pace, shutdownTimeoutMs: 0 },
+      observers: [(report) => this.reports.push(report), pace.observer, ...observers],
+      middleware: [pace.middleware, ...middleware],
     });
-    this.#stop = () => worker.stop();
+    this.#workers.push(worker);
     return this;
   }
 
@@ -108,42 +106,38 @@ export class TestWorker {
     return createPublisher(direct, event).publish(payload, options);
   }
 
-  /** Puts a body in a queue as it is, to see what becomes of a malformed message. */
-  publishRaw(queue: string, body: string | Uint8Array): Promise<void> {
+  /**
+   * Puts a body in a queue as it is, with only the AMQP properties given, such as `messageId`,
+   * `type` and `headers`. That is how to play a producer that does not use oncehop.
+   */
+  publishRaw(
+    queue: string,
+    body: string | Uint8Array,
+    properties: Partial<Omit<Message, "body" | "exchange" | "routingKey">> = {},
+  ): Promise<void> {
     const bytes = typeof body === "string" ? new TextEncoder().encode(body) : body;
-    const address = { exchange: "", routingKey: queue, messageId: crypto.randomUUID() };
-    return this.#send({ ...address, body: bytes, headers: {} });
+    return this.#send({ headers: {}, ...properties, exchange: "", routingKey: queue, body: bytes });
   }
 
   /** Delivers an event that was published earlier once more, as RabbitMQ may at any time. */
   async redeliver(id: string): Promise<void> {
     const message = this.#sent.get(normalizeId(id));
     if (!message) throw option.invalidOptions("redeliver", `no event ${quote(id)} was published`);
-    await this.#memory.publish(message);
+    await this.#send(message);
   }
 
   /** Resolves when every message has met its fate or is waiting in a delay queue. */
-  async runUntilIdle(): Promise<void> {
-    for (await nextTurn(); this.#unfinished > 0; await nextTurn()) {
-      // A duplicate that met its original's lease sleeps briefly before it looks again.
-      const onlySleepers = this.#running.size === 0 && this.#clock.hasAlarmShorterThan(WAIT_MS);
-      if (onlySleepers) this.#clock.step(Infinity);
-    }
+  runUntilIdle(): Promise<void> {
+    return this.#pace.untilIdle();
   }
 
   /**
    * Lets `ms` of virtual time pass, running until idle before, between and after. Handlers take no
    * virtual time unless `whileRunning` is true, which is how to make one time out. Default: false.
    */
-  async advance(
-    ms: number,
-    { whileRunning = false }: { whileRunning?: boolean } = {},
-  ): Promise<void> {
-    option.parseOptions("advance", option.wholeNumber(0), ms);
-    const settle = (): Promise<void> => (whileRunning ? nextTurn() : this.runUntilIdle());
-    await settle();
-    const end = this.#clock.now() + ms;
-    while (this.#clock.step(end)) await settle();
+  async advance(ms: number, options: { whileRunning?: boolean } = {}): Promise<void> {
+    const { whileRunning } = option.parseOptions("advance", advanceOptions, { ...options, ms });
+    await this.#pace.pass(ms, whileRunning ? nextTurn : () => this.#pace.untilIdle());
   }
 
   /** The deliveries whose handler succeeded. */
@@ -166,27 +160,33 @@ export class TestWorker {
     return this.#reportsOf("parked");
   }
 
-  /** The events of one kind that the code under test has published, as a consumer would get them. */
-  published<Output>(event: EventDefinition<unknown, Output>): Promise<ReceivedEvent<Output>[]> {
-    const messages = this.#published.filter(({ type }) => type === event.name);
-    return Promise.all(messages.map((message) => readEvent(event, message)));
+  /** The events of one kind that the code under test has published, oldest first. */
+  published<Output>(event: EventDefinition<unknown, Output>): Promise<PublishedEvent<Output>[]> {
+    const isOfKind = ({ type, exchange }: Message): boolean =>
+      type === event.name && exchange === (event.exchange?.name ?? "");
+    return Promise.all(
+      this.#published.filter(isOfKind).map(async (message) => {
+        const { routingKey, headers, correlationId } = message;
+        return { ...(await readEvent(event, message)), routingKey, headers, correlationId };
+      }),
+    );
   }
 
-  /** Stops the worker, aborting any handler that is still running. */
-  async stop(): Promise<void> {
-    let stopped = false;
-    const stopping = this.#stop?.().then(() => (stopped = true));
-    for (await nextTurn(); stopping && !stopped; await nextTurn()) {
-      this.#clock.step(this.#clock.now() + WAIT_MS);
-    }
+  /** Stops the worker, aborting any handler that is still running. Its message is put back. */
+  stop(): Promise<void> {
+    return this.#pace.shutDown(Promise.all(this.#workers.splice(0).map((each) => each.stop())));
   }
 
-  #send(message: OutgoingMessage): Promise<void> {
-    this.#sent.set(message.messageId, message);
-    return this.#memory.publish(message);
+  #send(message: Message): Promise<void> {
+    if (message.messageId) this.#sent.set(normalizeId(message.messageId), message);
+    return this.#memory.publish(message as OutgoingMessage);
   }
 
   #reportsOf<Type extends Report["type"]>(type: Type): ReportsOf<Type> {
     return this.reports.filter((report) => report.type === type) as ReportsOf<Type>;
   }
+}
+
+function asOwner(consumer: Consumer): Consumer {
+  return { ...consumer, declare: "all" };
 }
