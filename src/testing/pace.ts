@@ -1,4 +1,4 @@
-import { setImmediate } from "node:timers/promises";
+import { setImmediate } from "node:timers";
 import { WAIT_MS } from "../application/consumer/topology.ts";
 import type { Delivery, Receiver } from "../application/ports/broker.ts";
 import type { Alarm } from "../application/ports/clock.ts";
@@ -7,7 +7,11 @@ import type { Middleware } from "../application/worker/runtime.ts";
 import { VirtualClock } from "./virtual-clock.ts";
 
 /** Taken on loading, before a test runner's fake timers can replace it. */
-export const nextTurn: () => Promise<void> = setImmediate;
+const realSetImmediate = setImmediate;
+
+export function nextTurn(): Promise<void> {
+  return new Promise((resolve) => realSetImmediate(resolve));
+}
 
 /** A virtual clock that watches a worker, and so knows when to wait for it and when to move on. */
 export class Pace extends VirtualClock {
