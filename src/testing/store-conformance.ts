@@ -227,6 +227,35 @@ const RULES: Record<string, (trial: Trial) => Promise<void>> = {
     assert.equal(await t.look(), "claimed");
   },
 
+  async "inspect, if the store has it, tells free from running from done"(t) {
+    if (!t.store.inspect) return;
+    const state = async (key = t.key): Promise<boolean[]> => {
+      const { running, done } = await t.store.inspect!(key);
+      return [running, done];
+    };
+    const ticket = await t.hold();
+    assert.deepEqual(await state(), [true, false]);
+    assert.deepEqual(await state(`${t.key}-other`), [false, false]);
+    assert.equal(await t.store.complete(ticket, LONG_MS), "done");
+    assert.deepEqual(await state(), [false, true]);
+    const { doneForMs = LONG_MS } = await t.store.inspect(t.key);
+    assert(doneForMs > LONG_MS - PATIENCE_MS && doneForMs <= LONG_MS, `done for ${doneForMs} ms`);
+
+    const brief = await t.hold(LONG_MS, `${t.key}-brief`);
+    await t.store.complete(brief, SHORT_MS);
+    await eventually("the done marker expires", async () => !(await state(brief.key))[1]);
+  },
+
+  async "forget, if the store has it, removes one done marker and no lease"(t) {
+    if (!t.store.forget) return;
+    const [forgotten, kept] = [await t.hold(), await t.hold(LONG_MS, `${t.key}-kept`)];
+    assert.equal(await t.store.forget(t.key), false);
+    assert.equal(await t.look(), "busy");
+    for (const ticket of [forgotten, kept]) await t.store.complete(ticket, LONG_MS);
+    assert.deepEqual([await t.store.forget(t.key), await t.store.forget(t.key)], [true, false]);
+    assert.deepEqual([await t.look(), await t.look(kept.key)], ["claimed", "done"]);
+  },
+
   async "check resolves to a list of warnings, and disturbs no lease"(t) {
     const ticket = await t.hold();
     const warnings = (await Promise.all([t.store.check(), t.store.check()])).flat();

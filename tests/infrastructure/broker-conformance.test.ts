@@ -67,6 +67,17 @@ const RULES: Record<string, (b: ReturnType<typeof bench>) => Promise<void>> = {
     }
   },
 
+  async "counts waiting messages and consumers, and never creates a queue by asking"(b) {
+    assert.equal(await b.broker.keepsReturned(b.queue), false);
+    assert.equal(await b.broker.inspect(b.queue), "missing");
+    await b.create();
+    await b.fill(5);
+    assert.deepEqual(await b.broker.inspect(b.queue), { messages: 5, consumers: 0 });
+    await (await b.listen(2)).first(2);
+    assert.deepEqual(await b.broker.inspect(b.queue), { messages: 3, consumers: 1 });
+    assert.equal(await b.broker.keepsReturned(b.queue), true);
+  },
+
   async "rejects only the unroutable among many publishes, though all share one id"(b) {
     await b.create();
     const sends = range(100).map((text) => b.send(text));

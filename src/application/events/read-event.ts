@@ -47,7 +47,10 @@ function decodeBody({ codec, limits }: EventDefinition, message: Message): unkno
   return codec ? codec.decode(new Uint8Array(body)) : parseJson(body, limits.maxJsonDepth);
 }
 
-function inflate({ body, contentEncoding }: Message, { maxInflatedBytes }: Limits): Uint8Array {
+export function inflate(
+  { body, contentEncoding }: Message,
+  { maxInflatedBytes }: Limits,
+): Uint8Array {
   // Many clients put a character set here, so only these names mean compression.
   const encoding = contentEncoding?.trim().toLowerCase();
   if (encoding !== "gzip" && encoding !== "x-gzip" && encoding !== "deflate") return body;

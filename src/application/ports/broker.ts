@@ -9,8 +9,21 @@ export interface Broker {
   publish(message: OutgoingMessage): Promise<void>;
   /** Starts deliveries, at most `prefetch` unsettled at a time. `receive` must not throw. */
   consume(queue: string, prefetch: number, receive: Receiver): Promise<Subscription>;
+  /** Counts a queue without changing or creating it. "unknown" means that this user may not ask. */
+  inspect(queue: string): Promise<QueueCounts | "missing" | "unknown">;
+  /**
+   * Whether the queue's own settings are known to set no delivery limit, which would delete a
+   * message that is read and returned too often. Changes and creates nothing.
+   */
+  keepsReturned(queue: string): Promise<boolean>;
   /** Waits briefly for unconfirmed publishes, then disconnects for good. */
   close(): Promise<void>;
+}
+
+export interface QueueCounts {
+  /** Those that wait. One that a consumer holds is not among them. */
+  readonly messages: number;
+  readonly consumers: number;
 }
 
 /** Where a publisher's messages go: a broker, or an outbox. */

@@ -41,10 +41,33 @@ export interface IdempotencyStore<Tx = undefined> {
   startRelay?(broker: Sink, observer: Observer): Relay;
   /** Small records about an unfinished event, which outlive its leases. */
   readonly notes: Notes;
+  /** For `oncehop explain`. It changes nothing, and never makes a claim answer "busy". */
+  inspect?(key: string): Promise<KeyState>;
+  /** For `oncehop forget`. Removes the done marker, and says whether there was one. */
+  forget?(key: string): Promise<boolean>;
+  /** For `oncehop status`, in a store that has an outbox. It changes nothing. */
+  inspectOutbox?(): Promise<OutboxState>;
   /** Rejects while the store is unusable. Resolves to warnings about how it is set up. */
   check(): Promise<string[]>;
   /** Closes whatever the store opened itself. */
   close(): Promise<void>;
+}
+
+/** What a store knows of one event. */
+export interface KeyState {
+  readonly done: boolean;
+  /** How much longer the done marker lives, if the store can tell. */
+  readonly doneForMs?: number | undefined;
+  /** Someone holds the lease. */
+  readonly running: boolean;
+}
+
+/** The committed events that are not published yet. */
+export interface OutboxState {
+  readonly waiting: number;
+  /** Those among them that a relay has tried in vain, and why the oldest of these last failed. */
+  readonly failing: number;
+  readonly error: string | undefined;
 }
 
 /** Why a claim's transaction did not commit. */

@@ -47,13 +47,13 @@ function countIn(value: HeaderValue | undefined): number {
 }
 
 /** The broker's record of having dead-lettered the message from `queue`, with the route it came by. */
-function deathIn(queue: string, { headers }: Delivery): unknown {
+export function deathIn(queue: string, { headers }: Delivery): unknown {
   const deaths = headers["x-death"];
   if (!Array.isArray(deaths)) return undefined;
   return deaths.findLast((death) => valueAt(death, ["queue"]) === queue);
 }
 
-const ALL_REMOVED: HeaderChanges = Object.fromEntries(
+export const ALL_REMOVED: HeaderChanges = Object.fromEntries(
   Object.values(HEADER).map((name) => [name, undefined]),
 );
 

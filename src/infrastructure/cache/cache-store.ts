@@ -71,6 +71,16 @@ export function cacheStore(cache: KeyValueCache): IdempotencyStore {
         }
       },
     },
+    // A KeyValueCache does not tell how long an entry has left.
+    async inspect(key) {
+      const running = (await read(processingKey(key))) !== undefined;
+      return { running, done: (await read(doneKey(key))) !== undefined };
+    },
+    async forget(key) {
+      const marker = await read(doneKey(key));
+      if (marker !== undefined) await cache.deleteIfValue(doneKey(key), marker);
+      return marker !== undefined;
+    },
     async check() {
       await cache.set(noteKey("", "check"), "1", 1000);
       return [];

@@ -85,6 +85,12 @@ export function memoryBroker({ clock = systemClock }: MemoryOptions = {}): Memor
       subscriptions.add(subscription);
       return subscription;
     },
+    async inspect(name) {
+      if (closed) throw closedError();
+      const queue = queues.get(name);
+      return queue ? { messages: queue.messages.length, consumers: queue.consumers } : "missing";
+    },
+    keepsReturned: async (name) => queues.has(name),
     async close() {
       closed = true;
       disconnect();

@@ -5,7 +5,7 @@ import type { Turns } from "../../application/worker/turns.ts";
 import { type Database, explain, statementErrorCode } from "./database.ts";
 import { insertIntoOutbox } from "./outbox.ts";
 import { Session, type Transaction } from "./session.ts";
-import { bytesLiteral, fromNow, keyBytes } from "./sql.ts";
+import { bytesLiteral, fromNow, keyBytes, lockId } from "./sql.ts";
 
 // The lease is an advisory lock that a transaction holds. It lapses as the guard expects, because
 // the server ends a transaction that is idle for leaseMs, and a renewal is a statement.
@@ -45,8 +45,7 @@ export class Claims {
       // The marker is read in a statement of its own, after the lock is held: that is step 3.
       const [row] = await session.run(`
         BEGIN;
-        SELECT set_config('oncehop.locked', pg_try_advisory_xact_lock(
-            hashtextextended('${schema}' || encode(${key}, 'hex'), 0))::text, true),
+        SELECT set_config('oncehop.locked', pg_try_advisory_xact_lock(${lockId(schema, key)})::text, true),
           set_config('idle_in_transaction_session_timeout', least(
             nullif(extract(epoch FROM current_setting('idle_in_transaction_session_timeout')::interval), 0) * 1000,
             ${ticket.leaseMs}, 2147483647)::integer::text, true);

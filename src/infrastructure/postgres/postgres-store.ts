@@ -9,6 +9,7 @@ import { Turns } from "../../application/worker/turns.ts";
 import { defaultObserver } from "../logging/default-observer.ts";
 import { Claims } from "./claims.ts";
 import { Database } from "./database.ts";
+import { postgresInspection } from "./inspection.ts";
 import { ensureTables, schemaOption } from "./migration.ts";
 import { postgresNotes } from "./notes.ts";
 import { insertIntoOutbox } from "./outbox.ts";
@@ -101,6 +102,7 @@ export function postgresStore(pool: Pool, options: PostgresStoreOptions = {}): P
     },
     release: (ticket) => claims.release(ticket),
     notes: postgresNotes(database, ready),
+    ...postgresInspection(database),
     async check() {
       await ready();
       // Changes nothing, but fails on a standby and without the right to write.

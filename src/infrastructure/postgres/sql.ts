@@ -23,6 +23,11 @@ export function textLiteral(text: string | undefined): string {
   return text === undefined ? "NULL" : `convert_from(${bytesLiteral(Buffer.from(text))}, 'UTF8')`;
 }
 
+/** The number of the advisory lock that is the lease on `key`, an expression of type bytea. */
+export function lockId(schema: string, key: string): string {
+  return `hashtextextended('${schema}' || encode(${key}, 'hex'), 0)`;
+}
+
 /** The time `ms` from now. Not from now(), which is when the transaction began. */
 export function fromNow(ms: number): string {
   return `clock_timestamp() + interval '${Math.round(ms)} milliseconds'`;

@@ -2,7 +2,7 @@ import * as v from "valibot";
 import * as option from "../../application/options.ts";
 import type { Broker } from "../../application/ports/broker.ts";
 import { tlsOption, type TlsOptions } from "../tls.ts";
-import { declare } from "./declare.ts";
+import { declare, inspectQueue, keepsReturned } from "./declare.ts";
 import { parseEndpoint } from "./endpoint.ts";
 import { Link } from "./link.ts";
 import { Sender } from "./sender.ts";
@@ -64,6 +64,8 @@ export function rabbitmq(urls: string | readonly string[], options: RabbitmqOpti
     async consume(queue, prefetch, receive) {
       return subscribe(await consuming.connect(), sender, { queue, prefetch, receive });
     },
+    inspect: async (queue) => inspectQueue(await consuming.connect(), queue),
+    keepsReturned: async (queue) => keepsReturned(await consuming.connect(), queue),
     async close() {
       await (closed ??= Promise.all([sender.close(), consuming.close()]));
     },

@@ -1,5 +1,5 @@
 import { conflictError, missingQueueError } from "../../application/ports/broker-errors.ts";
-import type { Queue, Topology } from "../../application/ports/broker.ts";
+import type { Queue, QueueCounts, Topology } from "../../application/ports/broker.ts";
 import type { Channel, Connection } from "./connection.ts";
 import { type BrokerFailure, REPLY } from "./failure.ts";
 
@@ -65,7 +65,7 @@ async function bind(channel: Channel, { bindings }: Topology): Promise<void> {
 export async function inspectQueue(
   connection: Connection,
   name: string,
-): Promise<{ messages: number; consumers: number } | "missing" | "unknown"> {
+): Promise<QueueCounts | "missing" | "unknown"> {
   const channel = await connection.openChannel();
   try {
     const found = await channel.call((raw) => raw.queueDeclare(name, { passive: true }));
@@ -78,6 +78,27 @@ export async function inspectQueue(
     if (reply === REPLY.notFound && reason.includes("no queue")) return "missing";
     throw error;
   }
+}
+
+/**
+ * AMQP cannot read a queue's arguments, but a declaration compares them. `x-max-age` is for streams:
+ * the comparison ignores it, and creation refuses it, so this can never make a queue.
+ */
+export async function keepsReturned(connection: Connection, name: string): Promise<boolean> {
+  const ours = argumentsOf({ name, type: "quorum" });
+  for (const safe of [ours, { ...ours, "x-overflow": undefined }, { "x-queue-type": "classic" }]) {
+    const channel = await connection.openChannel();
+    const question = { ...safe, "x-max-age": "never create" };
+    try {
+      await channel.call((raw) => raw.queueDeclare(name, { durable: true }, question));
+      await channel.close();
+      return true;
+    } catch (error) {
+      const { reply } = error as BrokerFailure;
+      if (reply !== REPLY.conflict && reply !== REPLY.accessRefused) throw error;
+    }
+  }
+  return false;
 }
 
 function asConflict(kind: "queue" | "exchange", name: string): (failure: BrokerFailure) => never {

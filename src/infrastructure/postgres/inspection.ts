@@ -1,0 +1,39 @@
+import type { IdempotencyStore } from "../../application/ports/store.ts";
+import type { Database } from "./database.ts";
+import { keyBytes, lockId } from "./sql.ts";
+
+type Inspection = Required<Pick<IdempotencyStore, "inspect" | "forget" | "inspectOutbox">>;
+
+/** What an operator asks of the store. None of it creates or upgrades the tables. */
+export function postgresInspection(database: Database): Inspection {
+  const { schema } = database;
+  return {
+    async inspect(key) {
+      // Trying the lock instead would make a worker's claim answer "busy".
+      const [row] = await database.query(
+        `SELECT EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1
+            AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+            AND (classid::bigint << 32 | objid::bigint) = ${lockId(schema, "$1::bytea")}) AS running,
+          (SELECT floor(extract(epoch FROM expires_at - now()) * 1000) FROM ${schema}.done
+            WHERE key = $1 AND expires_at > now()) AS left_ms`,
+        [keyBytes(key)],
+      );
+      const { running, left_ms: leftMs } = row!;
+      const done = leftMs !== null;
+      return { running: running === true, done, doneForMs: done ? Number(leftMs) : undefined };
+    },
+    async forget(key) {
+      const removal = `DELETE FROM ${schema}.done WHERE key = $1 AND expires_at > now() RETURNING 1`;
+      return (await database.query(removal, [keyBytes(key)])).length > 0;
+    },
+    async inspectOutbox() {
+      const [row] = await database.query(
+        `SELECT count(*) AS waiting, count(*) FILTER (WHERE failures > 0) AS failing,
+          (SELECT last_error FROM ${schema}.outbox WHERE failures > 0 ORDER BY position LIMIT 1)
+        FROM ${schema}.outbox`,
+      );
+      const error = (row!.last_error as string | null) ?? undefined;
+      return { waiting: Number(row!.waiting), failing: Number(row!.failing), error };
+    },
+  };
+}
