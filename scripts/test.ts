@@ -1,3 +1,4 @@
+import { randomInt } from "node:crypto";
 import { readdirSync } from "node:fs";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
@@ -6,22 +7,29 @@ import { type ServiceName, ServicesUnavailable, startServices } from "./services
 import { exited, Sandbox } from "./services/sandbox.ts";
 
 /** Each reaches the tests as TEST_<NAME>_URL. */
-const SERVICES: ServiceName[] = ["rabbitmq", "redis"];
+const SERVICES: ServiceName[] = ["rabbitmq", "redis", "postgres"];
 
 /** Ends a test that hangs. Node before 24 applies it to each file as a whole. */
-const TEST_TIMEOUT_MS = 120_000;
+const TIMEOUTS_MS = { usual: 120_000, faults: 1_800_000 };
 
-const HELP = `Usage: npm test -- [--deno] [file ...]
+const HELP = `Usage: npm test -- [--deno] [--faults [--short]] [file ...]
 
 Runs the given test files, or all under tests/ except tests/faults/, on throwaway servers.
 
-  --deno   run them under Deno
+  --deno     run them under Deno
+  --faults   run tests/faults/ instead, one file at a time; SEED=<seed> repeats a run's choices
+  --short    only the few fault scenarios that CI runs
   ${SERVICES.map(variableOf).join(", ")}   use these servers instead of starting any`;
 
 const ROOT = fileURLToPath(new URL("..", import.meta.url));
 
 const { values, positionals } = parseArgs({
-  options: { deno: { type: "boolean" }, help: { type: "boolean", short: "h" } },
+  options: {
+    deno: { type: "boolean" },
+    faults: { type: "boolean", default: false },
+    short: { type: "boolean" },
+    help: { type: "boolean", short: "h" },
+  },
   allowPositionals: true,
 });
 if (values.help) {
@@ -54,21 +62,26 @@ function unavailable(error: unknown): ServicesUnavailable {
 
 function allTestFiles(): string[] {
   return readdirSync(join(ROOT, "tests"), { recursive: true, encoding: "utf8" })
-    .filter((path) => path.endsWith(".test.ts") && !path.startsWith("faults/"))
+    .filter((path) => path.endsWith(".test.ts") && path.startsWith("faults/") === values.faults)
     .map((path) => join("tests", path))
     .sort();
 }
 
 async function runTests(urls: Record<string, string>): Promise<number> {
   const files = positionals.length > 0 ? positionals : allTestFiles();
-  const env: NodeJS.ProcessEnv = { ...process.env, TEST_TIMEOUT_MS: String(TEST_TIMEOUT_MS) };
+  const timeoutMs = TIMEOUTS_MS[values.faults ? "faults" : "usual"];
+  const env: NodeJS.ProcessEnv = { ...process.env, TEST_TIMEOUT_MS: String(timeoutMs) };
+  if (values.short) env.FAULTS = "short";
+  // One seed for every file, so that one number repeats the whole run.
+  if (values.faults) console.log(`SEED=${(env.SEED ||= String(randomInt(1_000_000)))}`);
   for (const [name, url] of Object.entries(urls)) env[variableOf(name)] = url;
 
   const deno = ["node_modules/deno/bin.cjs", "test", "-A", "--no-check"];
   const node = ["--import=tsx", "--test", "--test-reporter=spec"];
+  if (values.faults) node.push("--test-concurrency=1");
   const args = values.deno
     ? [...deno, "--preload=./tests/support/deno-timeout.ts"]
-    : [...node, `--test-timeout=${TEST_TIMEOUT_MS}`];
+    : [...node, `--test-timeout=${timeoutMs}`];
 
   // In a sandbox, neither the runner nor a worker that a test started can outlive this run.
   const sandbox = new Sandbox("tests");

@@ -1,0 +1,26 @@
+import * as v from "valibot";
+import { defineEvent } from "../../../src/index.ts";
+
+/** The event of every scenario. Its payload tells the handler how to behave. */
+export function choreEvent(queue) {
+  return defineEvent({
+    routingKey: queue,
+    payload: v.object({
+      /** How long the handler takes. */
+      ms: v.optional(v.number(), 0),
+      /** How many attempts throw. */
+      throws: v.optional(v.number(), 0),
+      /** The handler stops when `context.signal` aborts. */
+      heeds: v.optional(v.boolean(), false),
+      /** The handler does not end before `crew.release()`. */
+      held: v.optional(v.boolean(), false),
+      /** The handler ends its process. */
+      kills: v.optional(v.boolean(), false),
+    }),
+  });
+}
+
+/** More attempts than any scenario allows. */
+export const ALWAYS = 99;
+
+export const isHealthy = (chore) => chore.throws !== ALWAYS && !chore.kills;

@@ -1,0 +1,183 @@
+import assert from "node:assert/strict";
+import { setTimeout as sleep } from "node:timers/promises";
+import { startRedis } from "../../../scripts/services/redis.ts";
+import { rabbitmq } from "../../../src/infrastructure/rabbitmq/index.ts";
+import { startProxy } from "../../support/proxy.ts";
+import { rabbitmqUrl } from "../../support/servers.ts";
+import { uniqueName, until } from "../../support/until.ts";
+import { Crew, PATIENCE_MS } from "./crew.ts";
+import { JOURNAL_CONFIG, mergeJournals, readJournal } from "./journal.ts";
+import { assertBalanced, audit, describeLedger } from "./ledger.ts";
+import { Queues } from "./queues.ts";
+import { seeded } from "./seed.ts";
+import { Traffic } from "./traffic.ts";
+
+const CONSUMER = { prefetch: 50, retryDelaysMs: [100, 1000], leaseMs: 3000, doneTtlMs: 86_400_000 };
+
+const DEFAULTS = {
+  workers: 3,
+  heartbeat: 15,
+  /** Puts `brokerProxy` and `storeProxy` between the servers and their clients. */
+  proxied: false,
+  /** A scenario that harms the broker starts its own. The others share one. */
+  startBrokers: undefined as any,
+  startStores: async (options) => [await startRedis(options)],
+  /** Or "client", "sentinel" or "cluster", for which the workers make their own ioredis client. */
+  storeKind: "url",
+  /** Overrides for `defineConsumer` and `startWorker`, and a name from flaws.ts. */
+  consumer: {},
+  shutdownTimeoutMs: undefined,
+  flaw: undefined,
+};
+
+/** Servers, a crew of workers and a producer, and the books on what they did. */
+export class Stage {
+  readonly random;
+  readonly say;
+  brokers: any[] = [];
+  stores: any[] = [];
+  brokerProxy;
+  storeProxy;
+  crew!: Crew;
+  traffic!: Traffic;
+  queues!: Queues;
+  /** Events that the scenario itself may have destroyed. */
+  readonly doomed = new Set<string>();
+  /** A store whose last writes its replacement may never have had. */
+  failedStore;
+
+  readonly #name;
+  readonly #options;
+  readonly #atStart = new Map();
+  #producer;
+  #balanced;
+
+  constructor(name, options, say) {
+    this.#name = name;
+    this.#options = { ...DEFAULTS, ...options, consumer: { ...CONSUMER, ...options.consumer } };
+    this.random = seeded(`${name}: faults`);
+    this.say = say;
+  }
+
+  async open() {
+    const { startBrokers, startStores, consumer, flaw, shutdownTimeoutMs } = this.#options;
+    const { workers, heartbeat, proxied, storeKind } = this.#options;
+    this.brokers = (await startBrokers?.()) ?? [];
+    this.stores = await startStores({ config: JOURNAL_CONFIG });
+    const direct = startBrokers ? this.brokers.map(({ url }) => url) : [rabbitmqUrl];
+    if (proxied) this.brokerProxy = await startProxy(direct[0]);
+    if (proxied) this.storeProxy = await startProxy(this.stores[0].url);
+
+    const queue = uniqueName("faults");
+    const urls = (proxied ? [this.brokerProxy.url] : direct).map(
+      (url) => `${url}?heartbeat=${heartbeat}`,
+    );
+    const ports = this.stores.map(({ port }) => port);
+    const redis = { kind: storeKind, url: (this.storeProxy ?? this.stores[0]).url, ports };
+    this.#producer = rabbitmq(urls);
+    this.traffic = new Traffic(this.#producer, queue, seeded(`${this.#name}: traffic`));
+    this.queues = new Queues(direct, queue, consumer.retryDelaysMs);
+    this.crew = new Crew({ queue, rabbitmq: urls, redis, consumer, flaw, shutdownTimeoutMs });
+    await this.crew.fill(workers);
+    for (const member of this.crew.living) this.#atStart.set(member, (await member.census()).holds);
+  }
+
+  until(what, probe) {
+    return until(what, probe, PATIENCE_MS);
+  }
+
+  /** Waits until every worker has, from now on, reported `type` with an error that matches. */
+  noticed(type, pattern = /./) {
+    const since = Date.now();
+    const matches = ({ at, error, ready }) => at >= since && !ready && pattern.test(error);
+    return this.until(`every worker is ${type} with ${pattern}, and not ready`, () =>
+      this.crew.living.every((member) => member.said(type).some(matches)),
+    );
+  }
+
+  /** Waits until every worker runs an event that is published from now on, and says how long. */
+  async resumed(after) {
+    const since = Date.now();
+    const firstNew = this.traffic.chores.length;
+    const isNew = ({ id }) => Number(id) >= firstNew;
+    await this.until(`every worker has resumed after ${after}`, () =>
+      this.crew.living.every((member) => member.read().runs.slice(-200).some(isNew)),
+    );
+    if (after) this.say(`resumed ${((Date.now() - since) / 1000).toFixed(1)} s after ${after}`);
+  }
+
+  /** Resets every connection to either server. */
+  cutConnections() {
+    this.brokerProxy.reset();
+    this.storeProxy.reset();
+  }
+
+  journal() {
+    const read = (store) => readJournal(store, this.#options.consumer);
+    const sound = this.stores.filter((store) => store !== this.failedStore);
+    return mergeJournals(sound.map(read), this.failedStore && read(this.failedStore));
+  }
+
+  /** Waits until the queues are empty and nothing is missing, or nothing has run for `quietMs`. */
+  async settle(quietMs = PATIENCE_MS) {
+    await this.traffic.stop();
+    let runs = 0;
+    for (let lastRunAt = Date.now(); Date.now() - lastRunAt < quietMs; await sleep(200)) {
+      if (runs < (runs = this.crew.runs.length)) lastRunAt = Date.now();
+      else if ((await this.queues.waiting()) === 0) {
+        if (audit(await this.#evidence()).broken.lost.length === 0) return;
+      }
+    }
+  }
+
+  /** Waits until each first worker is ready, and holds no more than it did before the faults. */
+  async assertNoLeaks(timeoutMs = PATIENCE_MS) {
+    for (const [member, before] of this.#atStart) {
+      let now;
+      const isBack = async () => {
+        now = await member.census();
+        return now.ready && Object.keys(before).every((kind) => now.holds[kind] <= before[kind]);
+      };
+      if (!member.alive) continue;
+      await until("a worker is as it was", isBack, timeoutMs).catch((cause) => {
+        throw new Error(`leaked: ${JSON.stringify({ before, now })}`, { cause });
+      });
+    }
+  }
+
+  /** Stops the workers, and prints and gives the ledger. */
+  async closeBooks() {
+    await this.crew.stop();
+    const evidence = await this.#evidence();
+    const ledger = audit(evidence);
+    this.say(describeLedger(ledger));
+    return { ledger, evidence };
+  }
+
+  /** Lets the work finish, asserts that every promise was kept, and gives the ledger. */
+  balance() {
+    return (this.#balanced ??= (async () => {
+      await this.settle();
+      await this.assertNoLeaks();
+      const { ledger, evidence } = await this.closeBooks();
+      assertBalanced(ledger, evidence);
+      assert.ok(ledger.done > 0, "nothing was done");
+      return ledger;
+    })());
+  }
+
+  async close() {
+    this.traffic?.stop().catch(() => {});
+    await Promise.all([this.crew?.dispose(), this.#producer?.close()]);
+    await Promise.all([this.brokerProxy?.close(), this.storeProxy?.close()]);
+    if (this.brokers.length === 0) await this.queues?.delete();
+    await Promise.all([...this.brokers, ...this.stores].map((server) => server.stop()));
+  }
+
+  /** Runs are read first: the lease of each is then certain to be in the journal. */
+  async #evidence() {
+    const { traffic, doomed } = this;
+    const parked = await this.queues.parked();
+    return { traffic, doomed, parked, runs: this.crew.runs, journal: this.journal() };
+  }
+}
