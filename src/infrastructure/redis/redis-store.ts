@@ -1,13 +1,13 @@
 import * as v from "valibot";
 import * as option from "../../application/options.ts";
 import type { Claim, IdempotencyStore, Ticket } from "../../application/ports/store.ts";
-import { noteKey } from "../cache/keys.ts";
+import { doneKey, noteKey, processingKey } from "../cache/keys.ts";
 import { tlsOption, type TlsOptions } from "../tls.ts";
 import { Batcher } from "./batcher.ts";
 import { createClient } from "./client.ts";
 import { type RedisClient, RedisConnection } from "./connection.ts";
 import { ANSWER, OPERATION } from "./script.ts";
-import { warningsFrom } from "./warnings.ts";
+import { warningsAbout, warningsFrom } from "./warnings.ts";
 
 /** What {@link redisStore} takes. */
 export interface RedisStoreOptions {
@@ -25,6 +25,9 @@ const CLAIMS: Record<string, Claim> = {
 const RENEWALS = { [ANSWER.held]: true, [ANSWER.no]: false };
 const COMPLETIONS = { [ANSWER.no]: "done" } as const;
 const RELEASES = { [ANSWER.no]: undefined };
+
+/** What PTTL answers for a key that does not exist. */
+const NO_KEY = -2;
 
 /** No event has this key, since every real one holds a colon. */
 const PROBE: Ticket = { key: "check", token: "check", leaseMs: 1000 };
@@ -73,13 +76,21 @@ export function redisStore(
         await connection.run((redis) => redis.del(names.map((name) => noteKey(key, name))));
       },
     },
+    async inspect(key) {
+      // In this order, a run that ends between the two is seen as both, never as neither.
+      const [leases, ttl] = await connection.run((redis) =>
+        Promise.all([redis.exists(processingKey(key)), redis.pttl(doneKey(key))]),
+      );
+      return { running: leases > 0, done: ttl !== NO_KEY, doneForMs: ttl < 0 ? undefined : ttl };
+    },
+    forget: async (key) => (await connection.run((redis) => redis.del(doneKey(key)))) > 0,
     async check() {
       // A real claim, since a full or read-only Redis still answers a ping.
       await store.claim(PROBE);
       await store.release(PROBE);
       const askAll = (): Promise<string[]> =>
         Promise.all(connection.primaries().map((node) => node.info("memory").catch(() => "")));
-      return (await connection.run(askAll)).flatMap(warningsFrom);
+      return [...(await connection.run(askAll)).flatMap(warningsFrom), ...warningsAbout(client)];
     },
     async close() {
       connection.close();
