@@ -1,4 +1,3 @@
-import { setImmediate } from "node:timers";
 import { WAIT_MS } from "../application/consumer/topology.ts";
 import type { Delivery, Receiver } from "../application/ports/broker.ts";
 import type { Alarm } from "../application/ports/clock.ts";
@@ -6,11 +5,15 @@ import type { Observer } from "../application/ports/observer.ts";
 import type { Middleware } from "../application/worker/runtime.ts";
 import { VirtualClock } from "./virtual-clock.ts";
 
-/** Taken on loading, before a test runner's fake timers can replace it. */
-const realSetImmediate = setImmediate;
-
-export function nextTurn(): Promise<void> {
-  return new Promise((resolve) => realSetImmediate(resolve));
+/** Waits for a turn of the event loop. Not by `setImmediate`, which a runner's fake timers stop. */
+export async function nextTurn(): Promise<void> {
+  const { port1, port2 } = new MessageChannel();
+  await new Promise((resolve) => {
+    port1.addEventListener("message", resolve);
+    port1.start();
+    port2.postMessage(null);
+  });
+  port1.close();
 }
 
 /** A virtual clock that watches a worker, and so knows when to wait for it and when to move on. */

@@ -87,8 +87,12 @@ export class TestWorker {
       consume: (queue, prefetch, receive) =>
         this.#memory.consume(queue, prefetch, pace.watch(receive)),
     };
+    // This store cannot fail. Leaving its second check unanswered ends the checks, which would
+    // otherwise make a virtual day take thousands of turns of the event loop.
+    let checks = 0;
+    const check = (): Promise<string[]> => new Promise((answer) => checks++ === 0 && answer([]));
     const worker = await startWorker({
-      ...{ broker, store: this.#store, consumers, clock: pace, shutdownTimeoutMs: 0 },
+      ...{ broker, store: { ...this.#store, check }, consumers, clock: pace, shutdownTimeoutMs: 0 },
       observers: [(report) => this.reports.push(report), pace.observer, ...observers],
       middleware: [pace.middleware, ...middleware],
     });
