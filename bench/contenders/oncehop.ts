@@ -1,0 +1,60 @@
+// Variants: none, and "metrics".
+
+import {
+  defineConsumer,
+  defineEvent,
+  type HandlerContext,
+  type IdempotencyStore,
+  type Observer,
+  type ReceivedEvent,
+  startWorker,
+} from "../../src/index.ts";
+import type { Transaction } from "../../src/infrastructure/postgres/index.ts";
+import { rabbitmq } from "../../src/infrastructure/rabbitmq/index.ts";
+import { redisStore } from "../../src/infrastructure/redis/index.ts";
+import { RETRY_DELAY_MS } from "../job.ts";
+import { Order } from "../order.ts";
+import { handle, job, report, settled, start } from "./meter.ts";
+
+async function openStore(): Promise<IdempotencyStore<unknown>> {
+  if (job.handler !== "insert") return redisStore(job.redis);
+  const { default: pg } = await import("pg");
+  const { postgresStore } = await import("../../src/infrastructure/postgres/index.ts");
+  return postgresStore(new pg.Pool({ connectionString: job.postgres, allowExitOnIdle: true }));
+}
+
+const handlers: Record<string, (event: ReceivedEvent<Order>, context: HandlerContext) => unknown> =
+  {
+    plain: ({ payload }) => handle(payload),
+    step: ({ payload }, { step }) => step("only", () => handle(payload)),
+    insert({ id, payload }, { tx }) {
+      void handle(payload);
+      return (tx as Transaction).query("INSERT INTO ledger VALUES ($1)", [id]);
+    },
+  };
+
+const observers: Observer[] = [
+  ({ type }) => {
+    if (type === "handled" || type === "duplicate" || type === "retried") settled();
+    else if (type === "consuming") start();
+  },
+];
+if (job.variant === "metrics") {
+  const { prometheusMetrics } = await import("../../src/infrastructure/prometheus/index.ts");
+  observers.push(prometheusMetrics().observe);
+}
+
+const consumer = defineConsumer({
+  queue: job.queue,
+  event: defineEvent({ routingKey: job.queue, payload: Order }),
+  prefetch: job.width,
+  retryDelaysMs: job.handler === "fails" ? [RETRY_DELAY_MS] : undefined,
+  handle: handlers[job.handler] ?? handlers.plain!,
+});
+const broker = rabbitmq(job.rabbitmq);
+const store = await openStore();
+const worker = await startWorker({ broker, store, consumers: [consumer], observers });
+await report(async () => {
+  await worker.stop();
+  await Promise.all([broker.close(), store.close()]);
+});
