@@ -45,7 +45,7 @@ export type DeliveryEnd =
 /** A change in the worker or in its servers. */
 export type WorkerReport =
   /** The first report. `health` is the worker's own, and works before `startWorker` resolves. */
-  | { readonly type: "starting"; readonly health: () => Health }
+  | { readonly type: "starting"; readonly health: () => Health; readonly state: () => WorkerState }
   | { readonly type: "consuming" | "paused"; readonly queue: string }
   /** A handler is about to run. Its delivery's report will have a `handlerMs`. */
   | { readonly type: "started"; readonly queue: string; readonly eventId: string }
@@ -71,6 +71,14 @@ export interface Health {
   readonly ready: boolean;
   /** Why it is not ready. Empty when it is. */
   readonly reasons: readonly string[];
+}
+
+/** The facts behind {@link Health}, for a program to read. */
+export interface WorkerState {
+  readonly stopping: boolean;
+  readonly storeUp: boolean;
+  /** Every queue of the worker. One that is paused, or waits for the broker, is not consuming. */
+  readonly queues: readonly { readonly queue: string; readonly consuming: boolean }[];
 }
 
 export type Dependency =

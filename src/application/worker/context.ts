@@ -3,22 +3,25 @@ import type { HandlerContext } from "../consumer/handler.ts";
 import { FollowUps } from "../effects/follow-ups.ts";
 import { refuseInsideStep } from "../effects/inside-step.ts";
 import { Steps } from "../effects/steps.ts";
-import { PermanentError } from "../errors.ts";
+import { type OncehopError, PermanentError } from "../errors.ts";
 import type { Finish } from "../guard/guard.ts";
 import type { Lease } from "../guard/lease.ts";
 import { type Headers, NO_HEADERS } from "../ports/broker.ts";
 import type { Job } from "./job.ts";
+import type { MiddlewareContext } from "./runtime.ts";
 
 /** What a run leaves to be done once its handler has ended. Each part is made on first use. */
 export class Effects {
   steps: Steps | undefined;
   followUps: FollowUps | undefined;
   carried: Headers = NO_HEADERS;
+  cutOff: Promise<OncehopError> | undefined;
+  onCutOff: ((reason: OncehopError) => void) | undefined;
   handlerHasEnded = false;
 }
 
 /** A handler's view of its run. Whatever costs something is a getter, paid for only when read. */
-export class RunContext implements HandlerContext {
+export class RunContext implements MiddlewareContext {
   readonly queue: string;
   readonly attempt: number;
   readonly key: string;
@@ -61,6 +64,14 @@ export class RunContext implements HandlerContext {
 
   get correlationId(): string | undefined {
     return this.#job.delivery.correlationId;
+  }
+
+  get exchange(): string {
+    return this.#job.history.exchange;
+  }
+
+  get cutOff(): Promise<OncehopError> {
+    return (this.#effects.cutOff ??= new Promise((resolve) => (this.#effects.onCutOff = resolve)));
   }
 
   // These give closures, so that a handler can take them out of the context by destructuring.

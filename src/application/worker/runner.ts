@@ -128,6 +128,7 @@ export class Runner {
       };
       const cutOff = (reason: OncehopError): void => {
         lease.abort(reason);
+        effects.onCutOff?.(reason);
         fail(reason);
       };
       const timeout = clock.after(timeoutMs, () => {

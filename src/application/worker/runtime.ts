@@ -13,9 +13,20 @@ import type { IdempotencyStore } from "../ports/store.ts";
  */
 export type Middleware = (
   event: ReceivedEvent<unknown>,
-  context: HandlerContext,
+  context: MiddlewareContext,
   next: () => Promise<void>,
 ) => Promise<void>;
+
+/** What a handler is told about its run, and what only middleware is. */
+export interface MiddlewareContext extends HandlerContext {
+  /** The exchange that the producer used, on a retry too. */
+  readonly exchange: string;
+  /**
+   * Resolves if the worker stops waiting for the run, at `timeoutMs` or the shutdown deadline.
+   * It is for watching, never for stopping work: unlike `signal`, reading it changes no outcome.
+   */
+  readonly cutOff: Promise<OncehopError>;
+}
 
 /** What the consumers of one worker share. */
 export interface Runtime {

@@ -8,7 +8,7 @@ import * as option from "../options.ts";
 import { Outage } from "../outage.ts";
 import type { Broker } from "../ports/broker.ts";
 import { type Clock, within } from "../ports/clock.ts";
-import type { Health, Observer } from "../ports/observer.ts";
+import type { Health, Observer, WorkerState } from "../ports/observer.ts";
 import type { IdempotencyStore, Relay } from "../ports/store.ts";
 import { observedPublish, reportTo } from "../reporting.ts";
 import { isStopping, type Middleware, type Runtime } from "./runtime.ts";
@@ -122,6 +122,11 @@ export async function startWorker<Tx>(options: WorkerOptions<Tx>): Promise<Worke
     return { ready: reasons.length === 0, reasons };
   }
 
+  function state(): WorkerState {
+    const queues = subscribers.map(({ queue, problem }) => ({ queue, consuming: !problem }));
+    return { stopping: isStopping(runtime), storeUp: !storeOutage.error, queues };
+  }
+
   async function forEach(queue: string | undefined, act: "pause" | "resume"): Promise<void> {
     const chosen = subscribers.filter((each) => queue === undefined || each.queue === queue);
     if (chosen.length === 0) {
@@ -139,7 +144,7 @@ export async function startWorker<Tx>(options: WorkerOptions<Tx>): Promise<Worke
     void stop();
   }
 
-  report({ type: "starting", health });
+  report({ type: "starting", health, state });
   try {
     await new Promise((resolve, reject) => {
       cancelStart = reject;
