@@ -39,7 +39,7 @@ export type { Stored } from "./application/effects/step-result.ts";
 export { declareTopology } from "./application/consumer/topology.ts";
 
 export { startWorker } from "./infrastructure/start-worker.ts";
-export type { Middleware } from "./application/worker/runtime.ts";
+export type { Middleware, MiddlewareContext } from "./application/worker/runtime.ts";
 export { RetryLater } from "./application/worker/deferral.ts";
 export type { Worker, WorkerOptions } from "./application/worker/worker.ts";
 
@@ -58,10 +58,12 @@ export type {
   Observer,
   ParkReason,
   Report,
+  WorkerState,
 } from "./application/ports/observer.ts";
 export type { Claim, IdempotencyStore, Ticket } from "./application/ports/store.ts";
 
 export { cacheStore, type KeyValueCache } from "./infrastructure/cache/cache-store.ts";
+export { statusEndpoints, type StatusEndpoints } from "./infrastructure/http/status.ts";
 export { logObserver } from "./infrastructure/logging/log-observer.ts";
 export { createLogger, type Logger, type LoggerOptions } from "./infrastructure/logging/logger.ts";
 export { memoryBroker, type MemoryBroker } from "./infrastructure/memory/memory-broker.ts";

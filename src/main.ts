@@ -1,6 +1,8 @@
 import { allConsumers } from "./consumers/all.ts";
-import { createLogger, logObserver, startWorker } from "./index.ts";
+import { createLogger, logObserver, startWorker, statusEndpoints } from "./index.ts";
+import { serve } from "./infrastructure/http/server.ts";
 import { aborted, runUntilSignalled } from "./infrastructure/process.ts";
+import { prometheusMetrics } from "./infrastructure/prometheus/index.ts";
 import { rabbitmq } from "./infrastructure/rabbitmq/index.ts";
 import { redisStore } from "./infrastructure/redis/index.ts";
 import { loadSettings } from "./infrastructure/settings/settings.ts";
@@ -8,6 +10,11 @@ import { loadSettings } from "./infrastructure/settings/settings.ts";
 await runUntilSignalled(async (signal) => {
   const settings = loadSettings();
   const logger = createLogger({ level: settings.logLevel });
+  const metrics = prometheusMetrics();
+  const status = statusEndpoints({ metrics: metrics.registry });
+  const server = await serve(status.fetch, settings.http);
+  logger.info({ url: server.url }, "serving health and metrics");
+
   const broker = rabbitmq(settings.rabbitmq.urls, settings.rabbitmq.options);
   const store = redisStore(settings.redis.url, settings.redis.options);
   try {
@@ -15,7 +22,7 @@ await runUntilSignalled(async (signal) => {
       broker,
       store,
       consumers: allConsumers(settings, logger),
-      observers: [logObserver(logger)],
+      observers: [logObserver(logger), metrics.observe, status.observe],
       shutdownTimeoutMs: settings.shutdownTimeoutMs,
       signal,
     });
@@ -23,5 +30,6 @@ await runUntilSignalled(async (signal) => {
     await worker.stop();
   } finally {
     await Promise.all([broker.close(), store.close()]);
+    await server.close();
   }
 });

@@ -23,7 +23,7 @@ export function withProject(body) {
     }
     symlinkSync(join(ROOT, "node_modules"), join(dir, "node_modules"));
     const queue = uniqueName();
-    const settings = `RABBITMQ_URL=${rabbitmqUrl}\nREDIS_URL=${redisUrl}\n`;
+    const settings = `RABBITMQ_URL=${rabbitmqUrl}\nREDIS_URL=${redisUrl}\nHTTP_PORT=0\n`;
     writeFileSync(join(dir, ".env"), `${settings}RABBITMQ_IMPORTANT_MESSAGES_QUEUE=${queue}\n`);
 
     function start([command, ...args], variables = {}) {
@@ -57,7 +57,7 @@ export function withProject(body) {
     const script = (name, args: string[] = [], variables = {}) =>
       start(["tsx", `scripts/${name}.ts`, ...args], variables).ended;
     try {
-      await body({ queue, start, script }, context);
+      await body({ dir, queue, start, script }, context);
     } finally {
       await sandbox.dispose();
     }

@@ -1,8 +1,22 @@
 import assert from "node:assert/strict";
+import { writeFileSync } from "node:fs";
+import { join } from "node:path";
 import { describe, test } from "node:test";
 import { startProxy } from "../support/proxy.ts";
 import { needsServers, rabbitmqUrl, redisUrl } from "../support/servers.ts";
+import { until } from "../support/until.ts";
 import { withProject, WORKERS } from "./programs.ts";
+
+const SERVING = "serving health and metrics";
+
+/** Gives a function that asks the port which this worker logged, and answers "<status> <body>". */
+async function statusOf(worker) {
+  const { url } = await worker.logged(SERVING);
+  return async (path) => {
+    const response = await fetch(url + path);
+    return `${response.status} ${await response.text()}`;
+  };
+}
 
 for (const [runtime, command] of Object.entries(WORKERS)) {
   describe(`the worker's process on ${runtime}`, needsServers, () => {
@@ -17,13 +31,21 @@ for (const [runtime, command] of Object.entries(WORKERS)) {
             const { error } = await worker.logged(`waiting for the ${name}`);
             assert.match(error, new RegExp(`${new URL(proxy.url).host}.*ECONNREFUSED`));
           }
+          const get = await statusOf(worker);
+          assert.equal(await get("/healthz"), "200 alive\n");
+          assert.match(await get("/readyz"), /^503 q-\w+: .*ECONNREFUSED.*\nstore: .*ECONNREFUSED/);
+          assert.match(await get("/metrics"), /^oncehop_store_up 0$/m);
+
           await Promise.all([broker.restore(), store.restore()]);
           await worker.logged("consuming");
+          assert.equal(await get("/readyz"), "200 ready\n");
 
           await script("publish", ["--id", "e-1", "--text", "urgent and private"]);
           const { time, ...line } = await worker.logged("message checked");
           const expected = { level: "info", queue, event_id: "e-1", important: true };
           assert.deepEqual(line, { ...expected, msg: "message checked" });
+          const handled = `oncehop_deliveries_total{queue="${queue}",outcome="handled"} 1\n`;
+          await until("it is counted", async () => (await get("/metrics")).includes(handled));
 
           process.kill(worker.pid, "SIGTERM");
           const { code, stdout } = await worker.ended;
@@ -35,6 +57,52 @@ for (const [runtime, command] of Object.entries(WORKERS)) {
         } finally {
           await Promise.all([broker.close(), store.close()]);
         }
+      }),
+    );
+
+    test(
+      "is alive, and not ready, while it drains",
+      withProject(async ({ dir, start, script }) => {
+        const hanging = `
+          import { importantMessages } from "./important-messages.ts";
+          import { defineConsumer } from "../index.ts";
+          export const allConsumers = (settings, logger) => [defineConsumer({
+            ...settings.consumer,
+            event: importantMessages(settings, logger).handlers[0].event,
+            handle: () => new Promise(() => logger.info({}, "hanging")),
+          })];`;
+        writeFileSync(join(dir, "src/consumers/all.ts"), hanging);
+        const worker = start(command, { SHUTDOWN_TIMEOUT_MS: "2m" });
+        await worker.logged("consuming");
+        await script("publish");
+        await worker.logged("hanging");
+        process.kill(worker.pid, "SIGTERM");
+        await worker.logged("stopping");
+
+        const get = await statusOf(worker);
+        assert.equal(await get("/healthz"), "200 alive\n");
+        assert.equal(await get("/readyz"), "503 stopping\n");
+        assert.match(await get("/metrics"), /^oncehop_handlers_running{.*} 1$/m);
+      }),
+    );
+
+    test(
+      "starts beside another with no port set, but not on a set port that is taken",
+      withProject(async ({ start }) => {
+        const workers = [1, 2].map(() => start(command, { HTTP_PORT: "" }));
+        const ports: string[] = [];
+        for (const worker of workers) {
+          await worker.logged("consuming");
+          assert.equal(await (await statusOf(worker))("/readyz"), "200 ready\n");
+          const { url } = await worker.logged(SERVING);
+          assert.match(url, /^http:\/\/127\.0\.0\.1:9[4-7]\d\d$/);
+          ports.push(new URL(url).port);
+        }
+        assert.notEqual(ports[0], ports[1]);
+
+        const third = start(command, { HTTP_PORT: ports[0] });
+        assert.deepEqual([(await third.ended).code, third.logs.length], [1, 1]);
+        assert.match(third.logs[0].error, new RegExp(`:${ports[0]}: .*taken; set HTTP_PORT`));
       }),
     );
 

@@ -3,6 +3,7 @@ import type { QueueOptions } from "../../application/consumer/consumer.ts";
 import { OncehopError } from "../../application/errors.ts";
 import type { Limits } from "../../application/events/event.ts";
 import * as option from "../../application/options.ts";
+import type { Address } from "../http/server.ts";
 import { LOG_LEVELS } from "../logging/logger.ts";
 import type { RabbitmqOptions } from "../rabbitmq/broker.ts";
 import { parseEndpoint } from "../rabbitmq/endpoint.ts";
@@ -21,6 +22,7 @@ export interface Settings {
   readonly consumer: QueueOptions;
   readonly limits: Partial<Limits>;
   readonly shutdownTimeoutMs: number | undefined;
+  readonly http: Address;
   readonly logLevel: (typeof LOG_LEVELS)[number];
 }
 
@@ -76,6 +78,10 @@ export function loadSettings(environment: Environment = readEnvironment()): Sett
       maxKeyBytes: read("MAX_KEY_BYTES", variable.integer(36, 8192)),
     },
     shutdownTimeoutMs: read("SHUTDOWN_TIMEOUT_MS", variable.duration(0)),
+    http: {
+      host: read("HTTP_HOST", variable.hostName) ?? "127.0.0.1",
+      port: read("HTTP_PORT", variable.integer(0, 65_535)),
+    },
     logLevel: read("LOG_LEVEL", logLevel) ?? "info",
   };
   faults.push(...findMisspellings(names, environment));

@@ -1,0 +1,2 @@
+export { tracingMiddleware } from "./middleware.ts";
+export { traced } from "./traced.ts";
