@@ -20,6 +20,11 @@ services:
       REDIS_HOST: redis
       REDIS_PORT: 6379
       REDIS_PASSWORD: &redis-password ${REDIS_PASSWORD:-}
+      HTTP_HOST: 0.0.0.0
+      HTTP_PORT: 9464
+    ports:
+      # Docker picks the host's port, so that --scale works. `docker compose port worker 9464` shows it.
+      - 127.0.0.1::9464
     depends_on:
       rabbitmq:
         condition: service_healthy

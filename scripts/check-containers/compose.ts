@@ -31,7 +31,7 @@ async function resolve(root: string, dir: string, files: Record<string, string>)
 
 function assertSound({ worker, rabbitmq, redis }: ComposeServices, drainMs: number): void {
   for (const port of [worker, rabbitmq, redis].flatMap((service) => service.ports ?? [])) {
-    assert.equal(port.host_ip, "127.0.0.1", `port ${port.published} is open beyond loopback`);
+    assert.equal(port.host_ip, "127.0.0.1", `port ${port.target} is open beyond loopback`);
   }
   for (const [name, server] of Object.entries({ rabbitmq, redis })) {
     assert.ok(server.healthcheck, `${name} has no health check`);
@@ -60,6 +60,10 @@ function assertSound({ worker, rabbitmq, redis }: ComposeServices, drainMs: numb
     assert.equal(worker.environment[name], value, `the worker's ${name} does not fit its server`);
   }
 
+  const { HTTP_HOST, HTTP_PORT } = worker.environment;
+  assert.equal(HTTP_HOST, "0.0.0.0", "the published port cannot reach the worker");
+  assert.equal(HTTP_PORT, String(worker.ports?.[0]?.target));
+
   const [, minutes = 0, seconds = 0] =
     /^(?:(\d+)m)?(\d+)s$/.exec(worker.stop_grace_period ?? "") ?? [];
   const graceMs = (Number(minutes) * 60 + Number(seconds)) * 1000;
@@ -77,6 +81,7 @@ export async function checkCompose(root: string, dir: string): Promise<Record<st
       "RABBITMQ_URL=amqp://localhost\nRABBITMQ_PORT=5673\nRABBITMQ_VHOST=shop",
       "RABBITMQ_USER=billing\nRABBITMQ_PASSWORD='p#@:/%'",
       "REDIS_URL=redis://localhost\nREDIS_PORT=6380\nREDIS_PASSWORD=secret",
+      "HTTP_HOST=127.0.0.1\nHTTP_PORT=9000",
     ].join("\n"),
     "rabbit.env": "RABBITMQ_DEFAULT_USER=other\nRABBITMQ_DEFAULT_PASS=other",
   };

@@ -10,6 +10,7 @@ export interface Stage {
   env: Record<string, string>;
   user?: string;
   command?: string[];
+  healthcheck?: string[];
 }
 
 async function meaningfulLines(file: string): Promise<string[]> {
@@ -54,7 +55,11 @@ export async function replayDockerfile(context: string, dir: string): Promise<St
         await mkdir(stage.workdir, { recursive: true });
         break;
       case "ENV":
-        Object.assign(stage.env, Object.fromEntries(words.map((word) => word.split("="))));
+        for (const [name, value] of words.map((word) => word.split("=") as [string, string])) {
+          const { root, env } = stage;
+          const inStage = (folder: string) => (folder === "$PATH" ? env.PATH : join(root, folder));
+          env[name] = name === "PATH" ? value.split(":").map(inStage).join(delimiter) : value;
+        }
         break;
       case "COPY": {
         const from = words[0]?.startsWith("--from=") ? words.shift()?.split("=")[1] : undefined;
@@ -75,6 +80,12 @@ export async function replayDockerfile(context: string, dir: string): Promise<St
         break;
       case "USER":
         stage.user = argument;
+        break;
+      case "EXPOSE":
+        assert.equal(argument, stage.env.HTTP_PORT, "EXPOSE must name HTTP_PORT");
+        break;
+      case "HEALTHCHECK":
+        stage.healthcheck = JSON.parse(argument.split(" CMD ")[1] ?? "") as string[];
         break;
       case "CMD":
         assert.ok(argument.startsWith("["), "CMD must be a list: a shell would swallow SIGTERM");
