@@ -63,6 +63,11 @@ export default defineConfig(
     "application/ does no I/O and knows no adapter.",
   ),
   layer(
+    "src/cli/**",
+    ["(?!.*/(domain/|consumers/|testing/|main\\.ts|postgres/index\\.ts)|pg$).*"],
+    "cli/ ships without the example service, and runs without pg.",
+  ),
+  layer(
     "src/infrastructure/**",
     ["(?!.*/(domain/|consumers/|cli/|testing/|main\\.ts|\\.\\./index\\.ts)).*"],
     "infrastructure/ imports application/, never the service or an entry point.",

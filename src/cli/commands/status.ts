@@ -1,0 +1,46 @@
+import { delayQueue, delaysOf, parkingQueue } from "../../application/consumer/topology.ts";
+import { type Answer, table } from "../answer.ts";
+import type { Context } from "../context.ts";
+import { countQueue } from "../parking/counts.ts";
+
+export async function status({ broker, store, consumer, progress }: Context): Promise<Answer> {
+  const { queue } = consumer;
+  const { messages: waiting, consumers } = await countQueue(broker, queue);
+
+  async function count(name: string): Promise<number | null> {
+    const counts = await broker.inspect(name);
+    if (typeof counts === "object") return counts.messages;
+    progress.warn(
+      counts === "missing"
+        ? `there is no queue ${name}; if the consumer has delays of its own, give --config`
+        : `this user may not count ${name}`,
+    );
+    return null;
+  }
+
+  const delays: { queue: string; delayMs: number; messages: number | null }[] = [];
+  for (const delayMs of delaysOf(consumer)) {
+    const name = delayQueue(consumer, delayMs);
+    delays.push({ queue: name, delayMs, messages: await count(name) });
+  }
+  const retrying = delays.reduce((sum, { messages }) => sum + (messages ?? 0), 0);
+  const parked = await count(parkingQueue(queue));
+  // The queues' counts are worth having while the database is down.
+  const outbox = await store.inspectOutbox?.().catch((error: Error) => {
+    progress.warn(`cannot count the outbox: ${error.message}`);
+    return null;
+  });
+
+  const rows = [
+    ["consumers", consumers, ""],
+    ["waiting", waiting, queue],
+    ...delays.map((delay) => ["retrying", delay.messages ?? "?", delay.queue]),
+    ["parked", parked ?? "?", parkingQueue(queue)],
+  ];
+  if (outbox) {
+    const why = outbox.error ? `: ${outbox.error}` : "";
+    rows.push(["outbox", outbox.waiting, `${outbox.failing} failing${why}`]);
+  }
+  const data = { queue, consumers, waiting, retrying, parked, delays, outbox };
+  return { data, lines: table(rows) };
+}

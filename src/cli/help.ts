@@ -1,0 +1,41 @@
+export const HELP = `Finds out what is stuck in an oncehop queue and why, and replays it.
+
+Usage:
+  oncehop status <queue>            waiting, retrying and parked counts, and consumers
+  oncehop parked list <queue>       parked messages, grouped by reason and error
+  oncehop parked show <queue> <id>  one parked message in full
+  oncehop parked replay <queue>     moves parked messages back, with a full set of attempts
+  oncehop parked discard <queue>    deletes parked messages, after asking
+  oncehop explain <queue> <id>      whether an event is done, running or parked
+  oncehop forget <queue> <id>       removes a done marker, so that the event can run again
+  oncehop postgres-sql              prints the SQL that creates the Postgres store's tables
+
+<queue> is the consumer's own queue, and <id> an event's id or its business key.
+
+Choosing messages, for list, replay and discard. A message must match each filter given:
+  --id <id>          an id or a business key; may be repeated
+  --reason <reason>  as "parked list" shows it
+  --error <text>     part of the error, in any letter case
+  --all              every parked message
+
+Options:
+  --config <module>        a module that exports broker, store and consumers. Default: the
+                           worker's settings (RABBITMQ_URL, REDIS_URL...), also from .env
+  --json                   one line of JSON instead of text
+  --limit <n>              list, show, explain: scan at most n messages (default 10000)
+  --dry-run                replay, discard, forget: say what would happen, and change nothing
+  --rate <n>               replay: at most n messages a second
+  --yes                    discard: do not ask
+  --event <name>           explain, forget: <id> is a business key of this event
+  --ignore-delivery-limit  read a parking queue whose delivery limit may delete what is read
+  --schema <name>          postgres-sql: the tables' schema (default oncehop)
+
+Exit codes: 0 done, 1 failed or only partly done, 2 wrong usage, 3 nothing found, 130 interrupted.
+
+Examples:
+  oncehop parked list billing
+  oncehop parked replay billing --error "answered 503" --dry-run
+  oncehop parked replay billing --reason exhausted --rate 50
+  oncehop parked discard billing --reason invalid
+  oncehop explain billing o-1042 --event order.placed
+  oncehop --config oncehop.config.js status billing --json`;

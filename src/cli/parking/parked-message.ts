@@ -1,0 +1,95 @@
+import { createHash } from "node:crypto";
+import type { Consumer } from "../../application/consumer/consumer.ts";
+import type { OncehopError } from "../../application/errors.ts";
+import { normalizeId } from "../../application/events/id.ts";
+import { idAsText } from "../../application/events/read-event.ts";
+import { valueAt } from "../../application/events/schema.ts";
+import { parseTimestamp } from "../../application/events/timestamp.ts";
+import { HEADER } from "../../application/headers.ts";
+import { type Delivery, NO_HEADERS } from "../../application/ports/broker.ts";
+import { deathIn, type History, readHistory } from "../../application/worker/history.ts";
+import { jobReader } from "../../application/worker/job.ts";
+
+/** The worker's reasons, the broker's, and the one for a message that says neither. */
+export const REASONS: readonly string[] = [
+  ...["exhausted", "permanent", "invalid", "crashed"],
+  ...["rejected", "expired", "maxlen", "delivery_limit"],
+  "unknown",
+];
+
+/** What can be told of a parked message. */
+export interface Facts {
+  /** The event's id. A message with none gets a digest of its body, so that it can be chosen. */
+  readonly id: string;
+  /** Its key in the store, unless it could not be read that far. */
+  readonly key: string | undefined;
+  readonly reason: string;
+  readonly error: string;
+  readonly attempts: number | undefined;
+  readonly parkedAt: Date | undefined;
+}
+
+export interface ParkedMessage {
+  readonly facts: Facts;
+  readonly delivery: Delivery;
+  readonly history: History;
+}
+
+export function parkedReader(consumer: Consumer): (delivery: Delivery) => Promise<ParkedMessage> {
+  const readJob = jobReader(consumer);
+
+  /** As the worker would have found them. */
+  const identify = (delivery: Delivery, history: History): Promise<Pick<Facts, "id" | "key">> =>
+    readJob(delivery, history).then(
+      ({ event, storeKey }) => ({ id: event.id, key: storeKey }),
+      ({ id }: OncehopError) => ({
+        id: id ?? (delivery.messageId || digestOf(delivery)),
+        key: undefined,
+      }),
+    );
+
+  return async (delivery) => {
+    const history = readHistory(delivery, consumer.queue);
+    // The broker's record is the newer one, since a worker's copy drops it.
+    const death = deathIn(consumer.queue, delivery);
+    const ours = death ? NO_HEADERS : delivery.headers;
+    const id = textIn(ours[HEADER.eventId]);
+    const error = [ours[HEADER.errorClass], ours[HEADER.errorMessage]].map(textIn).filter(Boolean);
+    const attempts = ours[HEADER.attempts];
+    const time = valueAt(death, ["time"]);
+    const facts: Facts = {
+      ...(id ? { id, key: textIn(ours[HEADER.key]) } : await identify(delivery, history)),
+      reason: textIn(ours[HEADER.reason] ?? valueAt(death, ["reason"])) ?? "unknown",
+      error: death ? "dead-lettered by the broker" : error.join(": "),
+      attempts: typeof attempts === "number" ? attempts : undefined,
+      parkedAt: time instanceof Date ? time : parseTimestamp(ours[HEADER.parkedAt]),
+    };
+    return { facts, delivery, history };
+  };
+}
+
+/** Messages must match each filter that is given. */
+export interface Filter {
+  readonly id?: readonly string[] | undefined;
+  readonly reason?: string | undefined;
+  readonly error?: string | undefined;
+}
+
+export function matcher(filter: Filter): (message: ParkedMessage) => boolean {
+  const ids = filter.id && new Set(filter.id.map(normalizeId));
+  const errorPart = filter.error?.toLowerCase() ?? "";
+  return ({ facts: { id, key, reason, error } }) =>
+    // A store key's prefix ends at its first colon.
+    (!ids || ids.has(normalizeId(id)) || ids.has(key?.slice(key.indexOf(":") + 1) ?? "")) &&
+    (!filter.reason || reason === filter.reason) &&
+    error.toLowerCase().includes(errorPart);
+}
+
+function textIn(value: unknown): string | undefined {
+  const text = idAsText(value);
+  return typeof text === "string" ? text : undefined;
+}
+
+function digestOf({ body }: Delivery): string {
+  return `body-${createHash("sha256").update(body).digest("hex").slice(0, 12)}`;
+}
