@@ -1,7 +1,7 @@
 import * as v from "valibot";
 import type { OncehopError } from "../errors.ts";
 import * as option from "../options.ts";
-import type { Broker, Sink } from "../ports/broker.ts";
+import type { Sink } from "../ports/broker.ts";
 import type { Observer } from "../ports/observer.ts";
 import { observedPublish, reportTo } from "../reporting.ts";
 import { type EventDefinition, eventOption } from "./event.ts";
@@ -52,12 +52,10 @@ export interface PublishAllOptions {
 export type PublishResult =
   { readonly ok: true; readonly id: string } | { readonly ok: false; readonly error: OncehopError };
 
-export const brokerOption: v.GenericSchema<Broker> = option.objectWith<Broker>(
-  "publish",
-  "a broker, such as rabbitmq(url)",
-);
-
-const publisherArguments = v.object({ broker: brokerOption, event: eventOption });
+const publisherArguments = v.object({
+  broker: option.objectWith<Sink>("publish", "a broker, such as rabbitmq(url), or an outbox"),
+  event: eventOption,
+});
 
 const publisherOptions = option.optionsOf({
   observers: v.optional(option.listOf(option.callback<Observer>())),

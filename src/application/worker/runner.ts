@@ -1,16 +1,13 @@
 import type { Consumer } from "../consumer/consumer.ts";
-import { sendFollowUps } from "../effects/follow-ups.ts";
 import { OncehopError } from "../errors.ts";
-import { type Finish, runClaimed } from "../guard/guard.ts";
 import { Lease } from "../guard/lease.ts";
 import type { Outage } from "../outage.ts";
-import type { OutgoingMessage } from "../ports/broker.ts";
 import { sleep } from "../ports/clock.ts";
 import type { Claim } from "../ports/store.ts";
-import { Effects, RunContext } from "./context.ts";
 import { CrashCounts, crashedError, lonelyRuns, MAX_CRASHES } from "./crashes.ts";
 import { MAX_DEFERRED_MS } from "./deferral.ts";
 import type { Outcome } from "./fate.ts";
+import { HandlerRun, type RunSetting } from "./handler-run.ts";
 import type { Job } from "./job.ts";
 import { isStopping, type Runtime } from "./runtime.ts";
 import { Turns } from "./turns.ts";
@@ -23,24 +20,23 @@ export class Runner {
   readonly crashes: CrashCounts;
   readonly #consumer: Consumer;
   readonly #runtime: Runtime;
-  readonly #brokerOutage: Outage;
-  readonly #finish: Finish<unknown>;
+  readonly #setting: RunSetting;
   // The broker's prefetch is not enough: handlers outlive a lost connection.
   readonly #turns: Turns;
-  readonly #running = new Set<(reason: OncehopError) => void>();
+  readonly #running = new Set<HandlerRun>();
 
   constructor(consumer: Consumer, runtime: Runtime, brokerOutage: Outage) {
     this.crashes = new CrashCounts(runtime);
     this.#consumer = consumer;
     this.#runtime = runtime;
-    this.#brokerOutage = brokerOutage;
     this.#turns = new Turns(consumer.prefetch);
-    this.#finish = {
+    const finish = {
       store: runtime.store,
       doneTtlMs: consumer.doneTtlMs,
       outage: runtime.storeOutage,
       giveUp: () => runtime.phase === "over",
     };
+    this.#setting = { consumer, runtime, finish, brokerOutage };
   }
 
   /** Never rejects. */
@@ -73,7 +69,7 @@ export class Runner {
   /** Aborts every running handler, and stops waiting for them. */
   abandonAll(): void {
     const reason = new OncehopError("SHUTDOWN", "the worker's shutdown deadline has passed");
-    for (const cutOff of this.#running) cutOff(reason);
+    for (const run of this.#running) run.cutOff(reason);
   }
 
   #claim({ delivery }: Job, lease: Lease): Promise<Claim["state"]> {
@@ -97,84 +93,15 @@ export class Runner {
         return { kind: wanted ? "interrupted" : "abandoned" };
       }
       if (suspect) await this.crashes.write(job, crashes + 1);
-      const outcome = await this.#runHandler(job, lease);
+      const run = new HandlerRun(this.#setting, job, lease);
+      this.#running.add(run);
+      const outcome = await run.start();
+      this.#running.delete(run);
       if (suspect) await this.crashes.clear(job);
       return outcome;
     } finally {
       if (alone) lonelyRuns.give(1);
       this.#turns.give(slots);
     }
-  }
-
-  /** Resolves at the timeout too. The handler goes on, and may yet mark its event done. */
-  #runHandler(job: Job, lease: Lease): Promise<Outcome> {
-    const { queue, timeoutMs } = this.#consumer;
-    const { clock, report } = this.#runtime;
-    lease.onLost = () => report({ type: "lease-lost", queue, eventId: job.event.id });
-
-    return new Promise((resolve) => {
-      const startedAt = clock.now();
-      let started = false;
-      const stopTiming = (): void => {
-        timeout.cancel();
-        this.#running.delete(cutOff);
-        if (started) job.handlerMs ??= clock.now() - startedAt;
-      };
-      const fail = (error: unknown): void => {
-        stopTiming();
-        if (this.#runtime.phase === "over") resolve({ kind: "abandoned" });
-        else if (!started || lease.lostToOutage) resolve({ kind: "interrupted" });
-        else resolve({ kind: "failed", error });
-      };
-      const cutOff = (reason: OncehopError): void => {
-        lease.abort(reason);
-        effects.onCutOff?.(reason);
-        fail(reason);
-      };
-      const timeout = clock.after(timeoutMs, () => {
-        cutOff(new OncehopError("TIMEOUT", `the handler ran past timeoutMs (${timeoutMs})`));
-      });
-      this.#running.add(cutOff);
-
-      const effects = new Effects();
-      const work = async (): Promise<void> => {
-        started = true;
-        report({ type: "started", queue, eventId: job.event.id });
-        try {
-          await this.#invoke(
-            job,
-            new RunContext(this.#consumer, job, lease, this.#finish, effects),
-            0,
-          );
-        } finally {
-          effects.handlerHasEnded = true;
-          if (effects.steps) await effects.steps.settled();
-          stopTiming();
-        }
-      };
-      const succeed = async (): Promise<void> => {
-        if (effects.steps) await effects.steps.forget();
-        resolve({ kind: "succeeded" });
-      };
-      const beforeDone = (): Promise<OutgoingMessage[]> | undefined =>
-        effects.followUps?.messages(effects.carried).then((messages) => this.#dispatch(messages));
-      runClaimed(lease, work, this.#finish, beforeDone).then(succeed, fail);
-    });
-  }
-
-  /** Sends follow-ups, unless the store has an outbox. Gives those that are left for it to commit. */
-  async #dispatch(messages: OutgoingMessage[]): Promise<OutgoingMessage[]> {
-    if (this.#runtime.store.startRelay) return messages;
-    await sendFollowUps(messages, this.#runtime, this.#brokerOutage, this.#finish.giveUp);
-    return [];
-  }
-
-  /** Calls the middleware from `depth` inward, and then the handler. */
-  #invoke(job: Job, context: RunContext, depth: number): unknown {
-    const middleware = this.#runtime.middleware[depth];
-    if (!middleware) return job.handler.handle(job.event, context);
-    return middleware(job.event, context, async () => {
-      await this.#invoke(job, context, depth + 1);
-    });
   }
 }

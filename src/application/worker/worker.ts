@@ -2,7 +2,6 @@ import * as v from "valibot";
 import type { Consumer } from "../consumer/consumer.ts";
 import { findClash } from "../consumer/contradictions.ts";
 import { describeError } from "../error-text.ts";
-import { brokerOption } from "../events/publisher.ts";
 import { clockOption, storeOption } from "../guard/guard.ts";
 import * as option from "../options.ts";
 import { Outage } from "../outage.ts";
@@ -57,7 +56,7 @@ export interface Worker {
 const LAST_WORDS_MS = 1000;
 
 const workerOptions = option.optionsOf({
-  broker: brokerOption,
+  broker: option.objectWith<Broker>("consume", "a broker, such as rabbitmq(url)"),
   store: storeOption,
   consumers: v.pipe(
     option.listOf(option.objectWith<Consumer>("dispatches", "the result of defineConsumer()")),

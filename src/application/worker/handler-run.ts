@@ -1,0 +1,147 @@
+import type { Consumer } from "../consumer/consumer.ts";
+import { FollowUps, sendFollowUps } from "../effects/follow-ups.ts";
+import { Steps } from "../effects/steps.ts";
+import { OncehopError, PermanentError } from "../errors.ts";
+import { type Finish, runClaimed } from "../guard/guard.ts";
+import type { Lease } from "../guard/lease.ts";
+import type { Outage } from "../outage.ts";
+import { type Headers, NO_HEADERS, type OutgoingMessage } from "../ports/broker.ts";
+import type { Alarm } from "../ports/clock.ts";
+import { RunContext } from "./context.ts";
+import type { Outcome } from "./fate.ts";
+import type { Job } from "./job.ts";
+import type { Runtime } from "./runtime.ts";
+
+/** What all the runs of one consumer share. */
+export interface RunSetting {
+  readonly consumer: Consumer;
+  readonly runtime: Runtime;
+  readonly finish: Finish<unknown>;
+  readonly brokerOutage: Outage;
+}
+
+const SUCCEEDED: Outcome = { kind: "succeeded" };
+
+/** One run of a handler under a claimed lease: its timeout, its steps and its follow-ups. */
+export class HandlerRun {
+  readonly job: Job;
+  readonly lease: Lease;
+  /** Headers for every follow-up. */
+  carried: Headers = NO_HEADERS;
+  onCutOff: ((reason: OncehopError) => void) | undefined;
+
+  readonly #setting: RunSetting;
+  #resolve!: (outcome: Outcome) => void;
+  #timeout: Alarm | undefined;
+  #startedAt: number | undefined;
+  #handlerHasEnded = false;
+  #steps: Steps | undefined;
+  #followUps: FollowUps | undefined;
+
+  constructor(setting: RunSetting, job: Job, lease: Lease) {
+    this.#setting = setting;
+    this.job = job;
+    this.lease = lease;
+  }
+
+  /** Resolves when the run is cut off too. The handler goes on, and may yet mark its event done. */
+  start(): Promise<Outcome> {
+    const { consumer, runtime, finish } = this.#setting;
+    const eventId = this.job.event.id;
+    this.lease.onLost = () =>
+      runtime.report({ type: "lease-lost", queue: consumer.queue, eventId });
+    return new Promise((resolve) => {
+      this.#resolve = resolve;
+      runClaimed(
+        this.lease,
+        () => this.#work(),
+        finish,
+        () => this.#followUps && this.#dispatch(this.#followUps),
+      ).then(
+        () => this.#succeed(),
+        (error) => this.#fail(error),
+      );
+    });
+  }
+
+  /** Aborts the handler and stops waiting for it. One that has ended is left to finish its writes. */
+  cutOff(reason: OncehopError): void {
+    if (this.job.handlerMs !== undefined) return;
+    this.lease.abort(reason);
+    this.onCutOff?.(reason);
+    this.#fail(reason);
+  }
+
+  get steps(): Steps {
+    this.#refuseIfEnded("context.step");
+    const { finish, consumer } = this.#setting;
+    return (this.#steps ??= new Steps(this.lease, finish, consumer.stepTtlMs));
+  }
+
+  get followUps(): FollowUps {
+    this.#refuseIfEnded("context.publish");
+    const { event, storeKey, delivery } = this.job;
+    const cause = { eventId: event.id, storeKey, correlationId: delivery.correlationId };
+    return (this.#followUps ??= new FollowUps(cause));
+  }
+
+  async #work(): Promise<void> {
+    const { queue, timeoutMs } = this.#setting.consumer;
+    const { clock, report } = this.#setting.runtime;
+    report({ type: "started", queue, eventId: this.job.event.id });
+    this.#startedAt = clock.now();
+    this.#timeout = clock.after(timeoutMs, () => {
+      this.cutOff(new OncehopError("TIMEOUT", `the handler ran past timeoutMs (${timeoutMs})`));
+    });
+    try {
+      await this.#invoke(new RunContext(queue, this), 0);
+    } finally {
+      this.#handlerHasEnded = true;
+      if (this.#steps) await this.#steps.settled();
+      this.#stopTiming();
+    }
+  }
+
+  /** Calls the middleware from `depth` inward, and then the handler. */
+  #invoke(context: RunContext, depth: number): unknown {
+    const { handler, event } = this.job;
+    const middleware = this.#setting.runtime.middleware[depth];
+    if (!middleware) return handler.handle(event, context);
+    return middleware(event, context, async () => {
+      await this.#invoke(context, depth + 1);
+    });
+  }
+
+  /** Sends follow-ups, unless the store has an outbox. Gives those that are left for it to commit. */
+  async #dispatch(followUps: FollowUps): Promise<OutgoingMessage[]> {
+    const { runtime, brokerOutage, finish } = this.#setting;
+    const messages = await followUps.messages(this.carried);
+    if (runtime.store.startRelay) return messages;
+    await sendFollowUps(messages, runtime, brokerOutage, finish.giveUp);
+    return [];
+  }
+
+  #succeed(): void {
+    if (this.#steps) void this.#steps.forget().then(() => this.#resolve(SUCCEEDED));
+    else this.#resolve(SUCCEEDED);
+  }
+
+  #fail(error: unknown): void {
+    this.#stopTiming();
+    const neverStarted = this.#startedAt === undefined;
+    if (this.#setting.runtime.phase === "over") this.#resolve({ kind: "abandoned" });
+    else if (neverStarted || this.lease.lostToOutage) this.#resolve({ kind: "interrupted" });
+    else this.#resolve({ kind: "failed", error });
+  }
+
+  #stopTiming(): void {
+    if (this.#startedAt === undefined) return;
+    this.#timeout?.cancel();
+    this.job.handlerMs ??= this.#setting.runtime.clock.now() - this.#startedAt;
+  }
+
+  #refuseIfEnded(caller: string): void {
+    if (!this.#handlerHasEnded) return;
+    throw new PermanentError(`${caller} was called after the handler ended; is an await missing?`);
+  }
+}
