@@ -52,10 +52,12 @@ export interface PublishAllOptions {
 export type PublishResult =
   { readonly ok: true; readonly id: string } | { readonly ok: false; readonly error: OncehopError };
 
-const publisherArguments = v.object({
-  broker: option.objectWith<Sink>("publish", "a broker, such as rabbitmq(url), or an outbox"),
-  event: eventOption,
-});
+export const sinkOption: v.GenericSchema<Sink> = option.objectWith<Sink>(
+  "publish",
+  "a broker, such as rabbitmq(url), or an outbox",
+);
+
+const publisherArguments = v.object({ broker: sinkOption, event: eventOption });
 
 const publisherOptions = option.optionsOf({
   observers: v.optional(option.listOf(option.callback<Observer>())),

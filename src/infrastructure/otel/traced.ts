@@ -1,12 +1,12 @@
 import { context as contexts, trace } from "@opentelemetry/api";
-import { brokerOption } from "../../application/events/publisher.ts";
+import { sinkOption } from "../../application/events/publisher.ts";
 import { parseOptions } from "../../application/options.ts";
 import type { OutgoingMessage, Sink } from "../../application/ports/broker.ts";
 import { contextIn, headersFor, markFailed, startSpan } from "./spans.ts";
 
 /** The same broker or outbox, but each publish is a producer span and carries its context. */
 export function traced<Target extends Sink>(target: Target): Target {
-  parseOptions("traced", brokerOption, target);
+  parseOptions("traced", sinkOption, target);
 
   async function publish(message: OutgoingMessage): Promise<void> {
     const { exchange, routingKey, correlationId, messageId: id, headers } = message;
