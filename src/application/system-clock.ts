@@ -1,17 +1,19 @@
 import type { Alarm, Clock } from "./ports/clock.ts";
+import { Roster } from "./roster.ts";
 
 // Nearly every alarm is cancelled long before it is due, so they all share one timer. It sweeps
 // the set when the earliest is due, and holds the process open only while there are any.
 
 const LONGEST_TIMER_MS = 2 ** 31 - 1;
 
-const alarms = new Set<SweptAlarm>();
+const alarms = new Roster<SweptAlarm>();
 let timer: NodeJS.Timeout | undefined;
 let sweepAt = Infinity;
 
 class SweptAlarm implements Alarm {
   readonly dueAt: number;
   readonly ring: () => void;
+  place = -1;
 
   constructor(dueAt: number, ring: () => void) {
     this.dueAt = dueAt;
@@ -19,7 +21,7 @@ class SweptAlarm implements Alarm {
   }
 
   cancel(): void {
-    if (alarms.delete(this) && alarms.size === 0) timer?.unref();
+    if (alarms.delete(this) && alarms.members.length === 0) timer?.unref();
   }
 }
 
@@ -35,14 +37,14 @@ function sweep(): void {
   const now = performance.now();
   const due: SweptAlarm[] = [];
   let next = Infinity;
-  for (const alarm of alarms) {
+  for (const alarm of alarms.members) {
     if (alarm.dueAt <= now) due.push(alarm);
     else next = Math.min(next, alarm.dueAt);
   }
   sweepAt = Infinity;
   sweepBy(next);
   for (const alarm of due.sort((a, b) => a.dueAt - b.dueAt)) {
-    if (!alarms.has(alarm)) continue;
+    if (alarm.place === -1) continue;
     alarm.cancel();
     alarm.ring();
   }
@@ -54,7 +56,8 @@ export const systemClock: Clock = {
   epochMs: () => Date.now(),
   after(ms, ring) {
     const alarm = new SweptAlarm(performance.now() + ms, ring);
-    if (alarms.add(alarm).size === 1) timer?.ref();
+    alarms.add(alarm);
+    if (alarms.members.length === 1) timer?.ref();
     sweepBy(alarm.dueAt);
     return alarm;
   },

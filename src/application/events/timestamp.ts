@@ -22,15 +22,19 @@ export function parseTimestamp(value: unknown): Date | undefined {
 function fromIso(text: string): Date | undefined {
   const match = ISO.exec(text);
   if (!match) return undefined;
-  const field = (group: number): number => Number(match[group] ?? 0);
-  const [month, hours, minutes, seconds] = [field(2) - 1, field(4), field(5), field(6)];
-  if (hours > 23 || minutes > 59 || seconds > 60 || field(9) > 23 || field(10) > 59) return;
+  const month = Number(match[2]) - 1;
+  const hours = Number(match[4] ?? 0);
+  const minutes = Number(match[5] ?? 0);
+  const seconds = Number(match[6] ?? 0);
+  const milliseconds = Number((match[7] ?? "").slice(0, 3).padEnd(3, "0"));
+  const zoneHours = Number(match[9] ?? 0);
+  const zoneMinutes = Number(match[10] ?? 0);
+  if (hours > 23 || minutes > 59 || seconds > 60 || zoneHours > 23 || zoneMinutes > 59) return;
 
   const date = new Date(0);
-  const midnight = date.setUTCFullYear(field(1), month, field(3));
+  const midnight = date.setUTCFullYear(Number(match[1]), month, Number(match[3]));
   if (date.getUTCMonth() !== month) return undefined;
-  const offset = (match[8] === "-" ? -1 : 1) * (field(9) * 60 + field(10));
-  const milliseconds = Number((match[7] ?? "").slice(0, 3).padEnd(3, "0"));
+  const offset = (match[8] === "-" ? -1 : 1) * (zoneHours * 60 + zoneMinutes);
   date.setTime(midnight + ((hours * 60 + minutes - offset) * 60 + seconds) * 1000 + milliseconds);
   return date;
 }

@@ -7,6 +7,7 @@ import type { Lease } from "../guard/lease.ts";
 import type { Outage } from "../outage.ts";
 import { type Headers, NO_HEADERS, type OutgoingMessage } from "../ports/broker.ts";
 import type { Alarm } from "../ports/clock.ts";
+import type { Listed } from "../roster.ts";
 import { RunContext } from "./context.ts";
 import type { Outcome } from "./fate.ts";
 import type { Job } from "./job.ts";
@@ -23,7 +24,8 @@ export interface RunSetting {
 const SUCCEEDED: Outcome = { kind: "succeeded" };
 
 /** One run of a handler under a claimed lease: its timeout, its steps and its follow-ups. */
-export class HandlerRun {
+export class HandlerRun implements Listed {
+  place = -1;
   readonly job: Job;
   readonly lease: Lease;
   /** Headers for every follow-up. */

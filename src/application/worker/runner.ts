@@ -4,6 +4,7 @@ import { Lease } from "../guard/lease.ts";
 import type { Outage } from "../outage.ts";
 import { sleep } from "../ports/clock.ts";
 import type { Claim } from "../ports/store.ts";
+import { Roster } from "../roster.ts";
 import { CrashCounts, crashedError, lonelyRuns, MAX_CRASHES } from "./crashes.ts";
 import { MAX_DEFERRED_MS } from "./deferral.ts";
 import type { Outcome } from "./fate.ts";
@@ -23,7 +24,7 @@ export class Runner {
   readonly #setting: RunSetting;
   // The broker's prefetch is not enough: handlers outlive a lost connection.
   readonly #turns: Turns;
-  readonly #running = new Set<HandlerRun>();
+  readonly #running = new Roster<HandlerRun>();
 
   constructor(consumer: Consumer, runtime: Runtime, brokerOutage: Outage) {
     this.crashes = new CrashCounts(runtime);
@@ -69,7 +70,7 @@ export class Runner {
   /** Aborts every running handler, and stops waiting for them. */
   abandonAll(): void {
     const reason = new OncehopError("SHUTDOWN", "the worker's shutdown deadline has passed");
-    for (const run of this.#running) run.cutOff(reason);
+    for (const run of [...this.#running.members]) run.cutOff(reason);
   }
 
   #claim({ delivery }: Job, lease: Lease): Promise<Claim["state"]> {

@@ -46,14 +46,15 @@ export class Batcher {
 
   #send(calls: readonly Call[]): void {
     const args: string[] = [];
+    const details: string[] = [];
     let operations = "";
-    for (const { operation, ticket } of calls) {
+    for (const { operation, ticket, ttlMs } of calls) {
+      details.push(ticket.token, String(ttlMs));
       args.push(processingKey(ticket.key), doneKey(ticket.key));
       operations += operation;
     }
     const keyCount = args.length;
-    args.push(operations);
-    for (const { ticket, ttlMs } of calls) args.push(ticket.token, String(ttlMs));
+    args.push(operations, JSON.stringify(details));
 
     this.#connection
       .run((client) =>

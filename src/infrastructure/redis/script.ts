@@ -9,17 +9,19 @@ export const ANSWER = { held: "h", done: "d", no: "-" } as const;
  * look. Running it twice with the same tokens is harmless.
  *
  * Operation i has its processing and done keys at KEYS[2i-1] and KEYS[2i], and its token and time
- * to live at ARGV[2i] and ARGV[2i+1]. One MGET and one DEL serve the whole batch.
+ * to live at the same places in the JSON array ARGV[2], which costs both sides less than an argument
+ * for each. One MGET and one DEL serve the whole batch.
  */
 export const BATCH_SCRIPT: string = `
 local call, byte, operations = redis.call, string.byte, ARGV[1]
 local CLAIM, RENEW, COMPLETE = byte('${OPERATION.claim}${OPERATION.renew}${OPERATION.complete}', 1, 3)
-local stored = call('MGET', unpack(KEYS))
+local details, stored = cjson.decode(ARGV[2]), call('MGET', unpack(KEYS))
 local written, answers = {}, {}
 
 for i = 1, #operations do
   local operation, answer = byte(operations, i), '${ANSWER.no}'
-  local processing, done, token, ttl = KEYS[2 * i - 1], KEYS[2 * i], ARGV[2 * i], ARGV[2 * i + 1]
+  local processing, done = KEYS[2 * i - 1], KEYS[2 * i]
+  local token, ttl = details[2 * i - 1], details[2 * i]
   local owner = written[processing]
   if owner == nil then owner = stored[2 * i - 1] end
 
