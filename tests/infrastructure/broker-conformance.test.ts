@@ -78,6 +78,18 @@ const RULES: Record<string, (b: ReturnType<typeof bench>) => Promise<void>> = {
     assert.equal(await b.broker.keepsReturned(b.queue), true);
   },
 
+  async "requeues the oldest unsettled delivery alone"(b) {
+    await b.create();
+    await b.fill(3);
+    const { first, subscription } = await b.listen();
+    const [acked, , held] = await first(3);
+    await subscription.cancel();
+    acked.ack();
+    subscription.requeueOldest();
+    await until("it is back", async () => (await b.broker.inspect(b.queue)).messages === 1);
+    assert.deepEqual([texts(await b.drain()), held.live], [["1"], true]);
+  },
+
   async "rejects only the unroutable among many publishes, though all share one id"(b) {
     await b.create();
     const sends = range(100).map((text) => b.send(text));

@@ -36,6 +36,8 @@ export interface Subscription {
   readonly lost: Promise<Error>;
   /** Asks for no more deliveries. Those already made can still be settled. Never rejects. */
   cancel(): Promise<void>;
+  /** Returns the oldest unsettled delivery to its queue, after every ack made so far. */
+  requeueOldest(): void;
   /** Sends the last acks and returns every unsettled delivery to its queue. Never rejects. */
   close(): Promise<void>;
 }

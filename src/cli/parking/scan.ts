@@ -55,7 +55,7 @@ export async function scan(context: Context, visitor: Visitor): Promise<Extent> 
     try {
       if (visit) await visitor.visit(await Promise.all(deliveries.map(read)), remove);
     } finally {
-      await holdings.add(subscription, [...left], bytes);
+      await holdings.add({ subscription, deliveries }, [...left], bytes);
     }
     return deliveries.length;
   }

@@ -68,6 +68,11 @@ export class MemorySubscription implements Subscription, Taker {
     this.#queue.removeTaker(this);
   }
 
+  requeueOldest(): void {
+    const [entry] = this.#unsettled;
+    if (entry && this.#unsettled.delete(entry)) this.#queue.requeue([entry]);
+  }
+
   async close(): Promise<void> {
     this.#live = false;
     this.#queue.removeTaker(this);

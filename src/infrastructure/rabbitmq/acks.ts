@@ -29,6 +29,14 @@ export class Acks {
     if (this.#unsettled.delete(tag)) this.#channel.tell((raw) => raw.basicReject(tag, false));
   }
 
+  requeueOldest(): void {
+    this.flush();
+    const [tag] = this.#unsettled;
+    if (tag === undefined) return;
+    this.#unsettled.delete(tag);
+    this.#channel.tell((raw) => raw.basicReject(tag, true));
+  }
+
   readonly flush = (): void => {
     const due = this.#due;
     this.#due = [];

@@ -40,5 +40,5 @@ export async function subscribe(
   const { tag } = await channel.call((raw) => raw.basicConsume(queue, { noAck: false }, ignore));
   const cancel = (): Promise<void> =>
     channel.call((raw) => raw.basicCancel(tag)).then(ignore, ignore);
-  return { lost, cancel, close };
+  return { lost, cancel, close, requeueOldest: () => acks.requeueOldest() };
 }
