@@ -17,7 +17,7 @@ import {
   range,
 } from "./harness.ts";
 
-const it = (name, body) => test(name, withRig(onServers, body));
+const it = (name, body) => void test(name, withRig(onServers, body));
 
 const listing = async (rig, ...args): Promise<any> =>
   (await list(contextOf(rig, ["parked", "list", rig.queue, ...args]))).data;
@@ -27,7 +27,8 @@ const declareForeign = (name, args) =>
 
 describe("looking at a queue", needsServers, () => {
   it("status counts what waits, retries and is parked, and the consumers", async (rig) => {
-    const handle = ({ payload }) => Promise.reject(payload.n ? "down" : new PermanentError("no"));
+    const handle = ({ payload }) =>
+      Promise.reject(payload.n ? new Error("down") : new PermanentError("no"));
     const worker = await rig.start({ retryDelaysMs: [600_000], handle });
     for (const n of [0, 1, 2]) await rig.publish(n);
     await Promise.all([rig.seen("retried", 2), rig.seen("parked")]);

@@ -23,7 +23,7 @@ import {
   startOncehop,
 } from "./harness.ts";
 
-const it = (name, body, options = {}) => test(name, options, withRig(onServers, body));
+const it = (name, body, options = {}) => void test(name, options, withRig(onServers, body));
 const ids = (numbers) => numbers.map((n) => `e-${n}`);
 const fail = () => Promise.reject(new Error("down"));
 
@@ -122,10 +122,11 @@ describe("replay", needsServers, () => {
     const args = ["parked", "replay", rig.queue, "--all", "--rate", "5", "--json"];
     const { child, ended } = startOncehop(args);
     await until("one is replayed", async () => (await rig.broker.inspect(rig.queue)).messages > 0);
-    child.kill("SIGINT");
+    // After child.kill(), Deno reports the signal and not the exit code.
+    process.kill(child.pid!, "SIGINT");
     const { code, stdout } = await ended;
     const { count } = JSON.parse(stdout);
-    assert.ok(code === 130 && count < 1000, stdout);
+    assert.deepEqual([code, count < 1000], [130, true]);
     const moved = await rig.take(rig.queue, count);
     assert.deepEqual(idsOf([...moved, ...(await rig.parked(1000 - count))]), ids(range(1000)));
   });
