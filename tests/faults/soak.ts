@@ -8,8 +8,6 @@ const ROUNDS = 80;
 /** What a worker may gain from the second quarter of the soak to the last. The first warms it up. */
 const ALLOWED_GROWTH_MIB = { live: 1, rss: 16 };
 
-const median = (values) => values.toSorted((a, b) => a - b)[Math.floor(values.length / 2)];
-
 // SOAK_FLAW="remembers every id" shows that it can fail.
 const options = { workers: 2, proxied: true, flaw: process.env.SOAK_FLAW };
 
@@ -32,9 +30,10 @@ scenario(`memory stays flat for ${MINUTES} minutes`, options, async (stage) => {
     for (const [kind, allowed] of Object.entries(ALLOWED_GROWTH_MIB)) {
       const quarters = [0, 1, 2, 3].map((quarter) => {
         const part = samples.slice((quarter * ROUNDS) / 4, ((quarter + 1) * ROUNDS) / 4);
-        return median(part.map((sample) => sample[kind])) / 2 ** 20;
+        // Messages in hand and buffers not yet swept come and go. Only a leak raises the floor.
+        return Math.min(...part.map((sample) => sample[kind])) / 2 ** 20;
       });
-      const line = `worker ${index}, ${kind} MiB by quarter: ${quarters.map((q) => q.toFixed(1)).join(", ")}`;
+      const line = `worker ${index}, least ${kind} MiB by quarter: ${quarters.map((q) => q.toFixed(1)).join(", ")}`;
       stage.say(line);
       if (quarters[3]! - quarters[1]! > allowed) grown.push(line);
     }

@@ -62,6 +62,22 @@ scenario(
 );
 
 scenario(
+  "an event whose worker is killed in four runs out of four is taken for a killer",
+  { workers: 1 },
+  async (stage) => {
+    const { crew, traffic, random, until } = stage;
+    await traffic.send(1, { held: true });
+    for (let run = 1; run <= 4; run++) {
+      await until("it is running", () => crew.runs.length === run);
+      await crew.killOne(random);
+    }
+    await traffic.send(1, {});
+    const { destroyed } = await stage.balance();
+    assert.equal(destroyed.framed, 1);
+  },
+);
+
+scenario(
   "SIGTERM lets running handlers finish, and takes nothing new",
   { short: true, workers: 1, consumer: { prefetch: 10, leaseMs: 30_000 } },
   async (stage) => {

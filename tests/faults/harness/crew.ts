@@ -16,6 +16,8 @@ const RUNTIME_FLAGS =
 class Member {
   readonly runs: any[] = [];
   diedAt: number | undefined;
+  /** By the scenario, as opposed to by a message. */
+  killed = false;
   #dismissed = false;
   readonly #entries: any[] = [];
   readonly #child;
@@ -79,6 +81,7 @@ class Member {
   }
 
   async kill() {
+    this.killed = true;
     this.diedAt = Date.now();
     this.signal("SIGKILL");
     await until("a killed worker is gone", () => !this.alive, PATIENCE_MS);

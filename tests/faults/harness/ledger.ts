@@ -12,7 +12,7 @@ export function audit({ traffic, runs, journal, parked, doomed = new Set() }) {
     done: 0,
     parked: 0,
     repeats: { threw: 0, died: 0, leaseLost: 0, failover: 0 },
-    destroyed: { events: 0, markers: journal.markers.filter(({ lost }) => lost).length },
+    destroyed: { events: 0, markers: journal.markers.filter(({ lost }) => lost).length, framed: 0 },
     broken: { lost: [], ranAfterDone: [], healthyParked: [], unexplained: [] } as any,
   };
   const runsOf = byEvent(runs, "began");
@@ -28,7 +28,10 @@ export function audit({ traffic, runs, journal, parked, doomed = new Set() }) {
     else if (parked.has(id)) ledger.parked++;
     else if (doomed.has(id)) ledger.destroyed.events++;
     else ledger.broken.lost.push(id);
-    if (parked.has(id) && isHealthy(traffic.chores[id])) ledger.broken.healthyParked.push(id);
+    if (parked.has(id) && isHealthy(traffic.chores[id])) {
+      if (parked.get(id) === "crashed" && wasFramed(history)) ledger.destroyed.framed++;
+      else ledger.broken.healthyParked.push(id);
+    }
 
     history.forEach((run, i) => {
       const earlierMarkers = markers.filter(({ at }) => at < run.claimedAt);
@@ -52,6 +55,17 @@ function causeOfRepeat(earlier, later) {
   const lapsed = lease && later.lease && !lease.released && lease.until <= later.lease.at;
   if (!lapsed) return undefined;
   return worker.diedAt <= later.began ? "died" : "leaseLost";
+}
+
+/**
+ * Whether the scenario's own kills cut off three runs of this event, the last two while nothing else
+ * ran in their process. No worker can tell that from a message that kills it.
+ */
+function wasFramed(history) {
+  const cutOff = history.filter(({ worker, lease }) => worker.killed && lease && !lease.released);
+  const ranAlone = ({ id, worker, began }) =>
+    worker.runs.every((other) => other.id === id || other.ended <= began);
+  return cutOff.length >= 3 && cutOff.slice(-2).every(ranAlone);
 }
 
 /** Gives each run the last lease granted before it began, unless the run before it had that one. */

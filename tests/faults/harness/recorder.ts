@@ -23,8 +23,11 @@ export function answerCensus(broker, worker) {
     // The connection for publishing is made on demand, and every census must count it alike.
     const nowhere = { exchange: "", routingKey: "nowhere", messageId: "census", headers: {} };
     await broker.publish({ ...nowhere, body: new Uint8Array() }).catch(() => {});
-    await new Promise(setImmediate);
-    globalThis.gc?.();
+    // Twice: the buffers that one collection finds dead are still counted until the next.
+    for (let pass = 0; pass < 2; pass++) {
+      await new Promise((resolve) => setImmediate(resolve));
+      globalThis.gc?.();
+    }
     const listeners = [process, ...sockets].flatMap((emitter) =>
       emitter.eventNames().flatMap((name) => emitter.listeners(name)),
     );
