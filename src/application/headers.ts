@@ -10,6 +10,7 @@ export const HEADER = {
   // On a copy that will come back.
   attempt: "x-oncehop-attempt",
   suspect: "x-oncehop-suspect",
+  interruptions: "x-oncehop-interruptions",
   notBefore: "x-oncehop-not-before",
   deferredMs: "x-oncehop-deferred-ms",
   // On a parked copy.

@@ -50,7 +50,7 @@ export class FollowUps {
     const message = writeEvent(event, payload, {
       ...options,
       id: event.bare?.idField ? undefined : id,
-      correlationId: options.correlationId ?? [correlationId, eventId].find(isShortText),
+      correlationId: options.correlationId ?? [correlationId, eventId].find(canBePassedOn),
     });
     message.catch(ignore); // Raised by `messages`, unless the handler fails first.
     this.#messages.set(id, message);
@@ -66,15 +66,22 @@ export class FollowUps {
   }
 }
 
+/** A producer's id may be binary, and the outbox holds text. */
+function canBePassedOn(id: string | undefined): boolean {
+  return isShortText(id) && !id.includes("\0");
+}
+
 /** Sends each until it is confirmed, or is refused in a way that no wait will change. */
 export async function sendFollowUps(
   messages: readonly OutgoingMessage[],
   broker: Sink,
   outage: Outage,
-  giveUp: (error: unknown) => boolean,
+  { giveUp, isLate }: { giveUp: (error: unknown) => boolean; isLate: () => boolean },
 ): Promise<void> {
   const isRefusal = (error: unknown): boolean =>
-    hasCode(error, "UNROUTABLE", "TOO_LARGE", "INVALID_OPTIONS");
+    hasCode(error, "UNROUTABLE", "TOO_LARGE", "INVALID_OPTIONS") ||
+    // Worth a wait, but not for ever: the full queue may be the one that this run is holding up.
+    (hasCode(error, "QUEUE_FULL", "ACCESS_REFUSED") && isLate());
   const send = (message: OutgoingMessage): Promise<void> =>
     outage.retry(
       () => broker.publish(message),

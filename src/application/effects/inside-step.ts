@@ -8,8 +8,13 @@ import type { Ticket } from "../ports/store.ts";
 
 const current = new AsyncLocalStorage<{ token: string; step: string }>();
 
-export function runInsideStep<T>({ token }: Ticket, step: string, work: () => T): T {
-  return current.run({ token, step }, work);
+export function runInsideStep<T>(
+  { token }: Ticket,
+  step: string,
+  work: () => T,
+): Promise<Awaited<T>> {
+  // Awaited in here, because an ORM's query starts only when something asks for its result.
+  return current.run({ token, step }, async (): Promise<Awaited<T>> => await work());
 }
 
 export function refuseInsideStep({ token }: Ticket, what: string): void {

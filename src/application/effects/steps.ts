@@ -4,7 +4,7 @@ import { idFault } from "../events/id.ts";
 import type { Finish } from "../guard/guard.ts";
 import type { Lease } from "../guard/lease.ts";
 import { MAX_NAME_BYTES } from "../options.ts";
-import { runInsideStep } from "./inside-step.ts";
+import { refuseInsideStep, runInsideStep } from "./inside-step.ts";
 import { stableId } from "./stable-id.ts";
 import { decodeResult, encodeResult, type Stored } from "./step-result.ts";
 
@@ -15,6 +15,7 @@ export class Steps {
   readonly #ttlMs: number;
   /** By the name of the step's note. */
   readonly #started = new Map<string, Promise<unknown>>();
+  readonly #running = new Set<Promise<unknown>>();
 
   constructor(lease: Lease, finish: Finish<unknown>, ttlMs: number) {
     this.#lease = lease;
@@ -23,6 +24,7 @@ export class Steps {
   }
 
   run<T>(name: string, work: (key: string) => T | Promise<T>): Promise<Stored<T>> {
+    refuseInsideStep(this.#lease, "context.step");
     const note = `step:${name}`;
     const fault = idFault(name, MAX_NAME_BYTES);
     if (fault) throw new PermanentError(`a step's name ${fault}`);
@@ -33,13 +35,19 @@ export class Steps {
     }
     const result = this.#recallOrRun(name, note, work);
     this.#started.set(note, result);
-    return result.then(decodeResult<T>);
+    this.#running.add(result);
+    return result.finally(() => this.#running.delete(result)).then(decodeResult<T>);
+  }
+
+  /** For a handler that has returned: a step that it did not wait for must succeed too. */
+  async finished(): Promise<void> {
+    // A set's iterator also visits what is added meanwhile.
+    for (const step of this.#running) await step;
   }
 
   /** Waits for steps that the handler left running, or the retry would run beside them. */
   async settled(): Promise<void> {
-    // A map's iterator also visits what a step adds meanwhile.
-    for (const step of this.#started.values()) await step.catch(ignore);
+    await Promise.allSettled(this.#running);
   }
 
   /** For when the event is done. Records that this misses expire by themselves. */

@@ -1,6 +1,6 @@
-const utf8 = new TextDecoder("utf-8", { fatal: true });
+import { Buffer } from "node:buffer";
 
-const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g;
+const utf8 = new TextDecoder("utf-8", { fatal: true });
 
 /**
  * Reads a JSON body. An integer that a number cannot hold becomes a bigint, never a rounded number.
@@ -9,43 +9,80 @@ const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g;
 export function parseJson(body: Uint8Array, maxDepth: number): unknown {
   if (body.length === 0) throw new Error("the body is empty");
   let text: string;
-  let value: unknown;
   try {
     text = utf8.decode(body);
   } catch {
     throw new Error("the body is not UTF-8; if it is compressed, set its content_encoding");
   }
+  // Before parsing: a body of nothing but brackets takes fifty times its size in memory.
+  const hugeNumbers = scan(body, maxDepth);
+  let value: unknown;
   try {
     value = JSON.parse(text);
   } catch (error) {
     const place = / at position \d+/.exec((error as Error).message)?.[0] ?? "";
     throw new Error(`the body is not valid JSON${place}`);
   }
-  return holdsHugeNumber(value, 0, maxDepth) ? parseExactly(text) : value;
+  return hugeNumbers ? parseExactly(body, hugeNumbers) : value;
 }
 
-/** Walks all of `value`, so it is also where the depth is held to its limit. */
-function holdsHugeNumber(value: unknown, depth: number, maxDepth: number): boolean {
-  if (typeof value === "number") return Math.abs(value) > Number.MAX_SAFE_INTEGER;
-  if (typeof value !== "object" || value === null) return false;
-  if (depth === maxDepth) throw new Error(`the body nests deeper than maxJsonDepth (${maxDepth})`);
-  let found = false;
-  if (Array.isArray(value)) {
-    for (const item of value) found = holdsHugeNumber(item, depth + 1, maxDepth) || found;
-  } else {
-    const fields = value as Record<string, unknown>;
-    for (const key in fields) found = holdsHugeNumber(fields[key], depth + 1, maxDepth) || found;
+type Span = [start: number, end: number];
+
+const QUOTE = 0x22;
+const BACKSLASH = 0x5c;
+/** Setting this bit makes `[` a `{`, `]` a `}` and `E` an `e`. */
+const FOLD = 0x20;
+
+/** Holds the nesting to its limit, and finds the numbers that may be beyond 2^53. */
+function scan(body: Uint8Array, maxDepth: number): Span[] | undefined {
+  const { length } = body;
+  let found: Span[] | undefined;
+  let depth = 0;
+  for (let at = 0; at < length;) {
+    const byte = body[at++]!;
+    if (byte === QUOTE) {
+      while (at < length && body[at] !== QUOTE) at += body[at] === BACKSLASH ? 2 : 1;
+      at++;
+    } else if ((byte | FOLD) === 0x7b) {
+      if (++depth > maxDepth)
+        throw new Error(`the body nests deeper than maxJsonDepth (${maxDepth})`);
+    } else if ((byte | FOLD) === 0x7d) {
+      depth--;
+    } else if (isDigit(byte) || byte === 0x2d) {
+      const start = at - 1;
+      while (at < length && isDigit(body[at]!)) at++;
+      let mayBeHuge = at - start >= 16;
+      // The rest of the number: a fraction, an exponent, and its sign.
+      for (; at < length; at++) {
+        const next = body[at]!;
+        if ((next | FOLD) === 0x65) mayBeHuge ||= body[at + 1] !== 0x2d;
+        else if (!isDigit(next) && next !== 0x2e && next !== 0x2b && next !== 0x2d) break;
+      }
+      if (mayBeHuge) (found ??= []).push([start, at]);
+    }
   }
   return found;
 }
 
+function isDigit(byte: number): boolean {
+  return byte >= 0x30 && byte <= 0x39;
+}
+
 /** The rare, slow path. Node 20 shows a reviver no source text, so such integers go as strings. */
-function parseExactly(text: string): unknown {
+function parseExactly(body: Uint8Array, numbers: readonly Span[]): unknown {
+  const bytes = Buffer.from(body.buffer, body.byteOffset, body.length);
   const mark = crypto.randomUUID();
-  const marked = text.replace(STRING_OR_NUMBER, (token) =>
-    isHugeInteger(token) ? `"${mark}${token}"` : token,
-  );
-  return JSON.parse(marked, (key, value: unknown) => {
+  let marked = "";
+  let copied = 0;
+  for (const [start, end] of numbers) {
+    const token = bytes.toString("latin1", start, end);
+    if (!isHugeInteger(token)) continue;
+    marked += `${bytes.toString("utf8", copied, start)}"${mark}${token}"`;
+    copied = end;
+  }
+  marked += bytes.toString("utf8", copied);
+
+  return JSON.parse(marked.trimStart(), (key, value: unknown) => {
     if (value === Infinity || value === -Infinity) {
       throw new Error(`the number in ${JSON.stringify(key.slice(0, 100))} is out of range`);
     }
@@ -55,6 +92,6 @@ function parseExactly(text: string): unknown {
 }
 
 function isHugeInteger(token: string): boolean {
-  if (!/^-?\d{16,}$/.test(token)) return false;
-  return Number.isFinite(Number(token)) && !Number.isSafeInteger(Number(token));
+  const value = Number(token);
+  return /^-?\d+$/.test(token) && Number.isFinite(value) && !Number.isSafeInteger(value);
 }

@@ -69,6 +69,7 @@ export class IdempotencyGuard<Tx = undefined> {
     if (fault) throw option.invalidOptions("guard.run", `the id ${fault}`);
 
     const lease = new Lease(this.#store, clock, storeKey(this.#prefix, id), leaseMs);
+    lease.impatient = true;
     const state = await lease.claim(); // 1 to 3
     if (state === "done") return { ran: false, value: undefined };
     if (state === "busy") throw new OncehopError("BUSY", `${quote(id)} is being run`, { id });
@@ -118,6 +119,7 @@ export async function runClaimed<T, Tx>(
 }
 
 function rolledBack(lease: Lease, { cause, outage }: Rollback): OncehopError {
+  if (hasCode(cause, "PERMANENT")) return cause;
   lease.lostToOutage ||= outage;
   const message = `the transaction was rolled back: ${describeError(cause).message}`;
   return new OncehopError("ROLLED_BACK", message, { cause });

@@ -21,6 +21,7 @@ export class Lease<Tx = unknown> implements Ticket, GuardContext<Tx> {
   readonly key: string;
   readonly token: string = processToken + (leasesMade++).toString(36);
   readonly leaseMs: number;
+  impatient = false;
   tx: Tx = undefined as Tx;
   /** Why the run was told to stop, if it was. */
   abortReason: OncehopError | undefined;
@@ -33,7 +34,9 @@ export class Lease<Tx = unknown> implements Ticket, GuardContext<Tx> {
   #controller: AbortController | undefined;
   #alarm: Alarm | undefined;
   #expiresAt = 0;
-  #renewal: "idle" | "pending" | "failed" = "idle";
+  #renewing = false;
+  /** Rises while renewals fail or go unanswered, and falls to 0 with an answer. */
+  #storeTrouble = 0;
   #workIsOver = false;
   #released: Promise<Rollback | void> | undefined;
 
@@ -82,7 +85,7 @@ export class Lease<Tx = unknown> implements Ticket, GuardContext<Tx> {
 
   /** Asks the store now, for work that must not start on a lease that is gone. */
   async verify(): Promise<void> {
-    const wasFailing = this.#renewal === "failed";
+    const wasFailing = this.#storeIsDown();
     if (!(await this.#renew())) this.#lose(wasFailing);
   }
 
@@ -123,25 +126,33 @@ export class Lease<Tx = unknown> implements Ticket, GuardContext<Tx> {
     this.#alarm = this.#clock.after(this.leaseMs / 10, () => {
       if (!this.check()) return;
       this.#tickLater();
-      if (this.#renewal !== "pending" && this.#needsRenewal()) this.verify().catch(ignore);
+      if (this.#renewing) this.#storeTrouble++;
+      else if (this.#needsRenewal()) this.verify().catch(ignore);
     });
   }
 
   async #renew(): Promise<boolean> {
     const askedAt = this.#clock.now();
-    this.#renewal = "pending";
+    this.#renewing = true;
     try {
       const held = await this.#store.renew(this);
-      this.#renewal = "idle";
+      this.#storeTrouble = 0;
       if (held) this.#expiresAt = Math.max(this.#expiresAt, askedAt + this.leaseMs);
       return held;
     } catch (error) {
-      this.#renewal = "failed";
+      this.#storeTrouble += 2;
       throw error;
+    } finally {
+      this.#renewing = false;
     }
   }
 
-  #lose(toOutage = this.#renewal !== "idle"): void {
+  /** One tick with no answer proves nothing: a blocked event loop has not read it yet. */
+  #storeIsDown(): boolean {
+    return this.#storeTrouble >= 2;
+  }
+
+  #lose(toOutage = this.#storeIsDown()): void {
     if (this.#workIsOver) return;
     this.lostToOutage = toOutage;
     const cause = toOutage

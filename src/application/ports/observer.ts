@@ -37,6 +37,8 @@ export type DeliveryEnd =
       readonly reason: PostponeReason;
       /** Set when this very run threw `RetryLater`, and not on the later hops of its wait. */
       readonly askedMs?: number;
+      /** Set when a handler had started, and was interrupted by this. */
+      readonly error?: unknown;
     }
   | { readonly type: "parked"; readonly reason: ParkReason; readonly error: unknown }
   /** Left unacknowledged, at shutdown or on a lost connection. The broker delivers it again. */

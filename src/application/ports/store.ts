@@ -9,6 +9,8 @@ export interface Ticket {
   readonly token: string;
   /** How long the lease lives after a claim or a renewal. */
   readonly leaseMs: number;
+  /** The caller may hold another claim, so a store with few connections must not wait for ever. */
+  readonly impatient?: boolean;
 }
 
 /** The answer to a claim. `tx` is the transaction that the handler is given, if there is one. */

@@ -1,51 +1,81 @@
-import { OncehopError } from "../errors.ts";
-import type { Job } from "./job.ts";
-import type { Runtime } from "./runtime.ts";
+import { createHash } from "node:crypto";
+import { ignore, OncehopError } from "../errors.ts";
+import { keyPrefix } from "../guard/store-key.ts";
+import type { Delivery } from "../ports/broker.ts";
+import { isStopping, type Runtime } from "./runtime.ts";
 import { Turns } from "./turns.ts";
 
 // A crash interrupts every prefetched message, so the broker's delivery count cannot tell the
 // culprit from its neighbours. The store counts the runs of a suspect that never ended instead.
 // After one it runs alone, where only its own doing can raise the count.
 
-export const MAX_CRASHES = 3;
-
-/** Shared by every worker in the process, since they all die together. */
-export const lonelyRuns: Turns = new Turns(1);
-
+const MAX_CRASHES = 3;
 const NOTE = "crashes";
 const NOTE_TTL_MS = 7 * 86_400_000;
 
-export function crashedError({ event }: Job): OncehopError {
-  const message = `the process ended during each of its last ${MAX_CRASHES} runs of this event`;
-  return new OncehopError("CRASHED", message, { id: event.id });
-}
+/** Shared by every worker in the process, since they all die together. */
+const lonelyRuns = new Turns(1);
 
-/** One consumer's crash counts. Each call waits out the store until the worker is over. */
-export class CrashCounts {
+/** Lets one consumer's suspects run in such a way that the one which kills the process is found. */
+export class Quarantine {
   readonly #runtime: Runtime;
+  readonly #turns: Turns;
+  readonly #allSlots: number;
+  readonly #prefix: string;
+  readonly #condemned = new WeakMap<Delivery, string>();
 
-  constructor(runtime: Runtime) {
+  constructor(runtime: Runtime, queue: string, turns: Turns, allSlots: number) {
     this.#runtime = runtime;
+    this.#turns = turns;
+    this.#allSlots = allSlots;
+    this.#prefix = keyPrefix(queue);
   }
 
-  async read({ storeKey }: Job): Promise<number> {
-    return Number((await this.#retry(({ notes }) => notes.get(storeKey, NOTE))) ?? 0);
+  /** What a message is counted under before its event, and so its key, is known. */
+  keyOfBody({ body }: Delivery): string {
+    // No event has this key, since U+FFFD is refused in an id.
+    return `${this.#prefix}\uFFFD${createHash("sha256").update(body).digest("base64url")}`;
   }
 
-  write({ storeKey }: Job, count: number): Promise<void> {
-    return this.#retry(({ notes }) => notes.set(storeKey, NOTE, String(count), NOTE_TTL_MS));
+  /**
+   * Runs `work` in its turn, and counts it under `key` until it ends. Rejects with `CRASHED` in
+   * place of a fourth run, and with the store's error if the worker stops waiting for that.
+   */
+  async run<T>(delivery: Delivery, key: string, work: () => Promise<T>): Promise<T> {
+    const { notes } = this.#runtime.store;
+    const crashes = Number((await this.#ask(delivery, () => notes.get(key, NOTE))) ?? 0);
+    if (crashes >= MAX_CRASHES) {
+      this.#condemned.set(delivery, key);
+      const message = `the process ended during each of its last ${crashes} runs of this message`;
+      throw new OncehopError("CRASHED", message);
+    }
+
+    const alone = crashes > 0;
+    const slots = alone ? this.#allSlots : 1;
+    await this.#turns.take(slots);
+    if (alone) await lonelyRuns.take(1);
+    try {
+      await this.#ask(delivery, () => notes.set(key, NOTE, String(crashes + 1), NOTE_TTL_MS));
+      return await work().finally(() => this.#clear(key));
+    } finally {
+      if (alone) lonelyRuns.give(1);
+      this.#turns.give(slots);
+    }
+  }
+
+  /** Only once it is safely parked, or two such messages could keep resetting each other's count. */
+  pardon(delivery: Delivery): Promise<void> {
+    return this.#clear(this.#condemned.get(delivery)!);
   }
 
   /** Never rejects: a count left behind only makes a later run a lonely one. */
-  async clear({ storeKey }: Job): Promise<void> {
-    await this.#retry(({ notes }) => notes.delete(storeKey, [NOTE])).catch(() => {});
+  #clear(key: string): Promise<void> {
+    const runtime = this.#runtime;
+    const call = (): Promise<void> => runtime.store.notes.delete(key, [NOTE]);
+    return runtime.storeOutage.retry(call, () => runtime.phase === "over").catch(ignore);
   }
 
-  #retry<T>(call: (store: Runtime["store"]) => Promise<T>): Promise<T> {
-    const runtime = this.#runtime;
-    return runtime.storeOutage.retry(
-      () => call(runtime.store),
-      () => runtime.phase === "over",
-    );
+  #ask<T>(delivery: Delivery, call: () => Promise<T>): Promise<T> {
+    return this.#runtime.storeOutage.retry(call, () => !delivery.live || isStopping(this.#runtime));
   }
 }

@@ -10,8 +10,10 @@ export type Outcome =
   | { readonly kind: "already-done" }
   /** Someone else holds the lease. */
   | { readonly kind: "busy" }
-  /** The run ended, or could not start, through no fault of the event's. */
-  | { readonly kind: "interrupted" }
+  /** The lease was gone before the handler could start. */
+  | { readonly kind: "not-started" }
+  /** The run failed because the store was down. */
+  | { readonly kind: "interrupted"; readonly error: unknown }
   /** It is back before the time that its handler asked for. */
   | { readonly kind: "early"; readonly waitMs: number }
   /** The handler threw, timed out, stopped on a lost lease, or was rolled back. */
@@ -25,6 +27,9 @@ export type Outcome =
 /** What is done with a delivery, which is also what observers are told. */
 export type Fate = DeliveryEnd;
 
+/** Past this many, the event is likely to be what brings the store down. */
+const MAX_INTERRUPTIONS = 10;
+
 /** The table of fates. Only `retried` spends an attempt. */
 export function decideFate(outcome: Outcome, history: History, schedule: Schedule): Fate {
   switch (outcome.kind) {
@@ -34,8 +39,13 @@ export function decideFate(outcome: Outcome, history: History, schedule: Schedul
       return { type: "duplicate" };
     // Never just ack a busy event: its holder may be dead.
     case "busy":
+      return { type: "postponed", reason: "busy", delayMs: WAIT_MS };
+    case "not-started":
+      return { type: "postponed", reason: "interrupted", delayMs: WAIT_MS };
     case "interrupted":
-      return { type: "postponed", reason: outcome.kind, delayMs: WAIT_MS };
+      return history.interruptions < MAX_INTERRUPTIONS
+        ? { type: "postponed", reason: "interrupted", delayMs: WAIT_MS, error: outcome.error }
+        : failed(outcome.error, history, schedule);
     case "early":
       return deferred(outcome.waitMs, schedule);
     case "invalid":
@@ -43,19 +53,21 @@ export function decideFate(outcome: Outcome, history: History, schedule: Schedul
       return { type: "parked", reason: outcome.kind, error: outcome.error };
     case "abandoned":
       return { type: "abandoned" };
-    case "failed": {
-      const { error } = outcome;
-      if (hasCode(error, "PERMANENT")) return { type: "parked", reason: "permanent", error };
-      if (error instanceof RetryLater) {
-        const mayWait = history.deferredMs + error.ms <= MAX_DEFERRED_MS;
-        if (mayWait) return deferred(error.ms, schedule, error.ms);
-        return { type: "parked", reason: "exhausted", error };
-      }
-      const delayMs = schedule.retryDelaysMs[history.attempt - 1];
-      if (delayMs === undefined) return { type: "parked", reason: "exhausted", error };
-      return { type: "retried", delayMs, error };
-    }
+    case "failed":
+      return failed(outcome.error, history, schedule);
   }
+}
+
+function failed(error: unknown, history: History, schedule: Schedule): Fate {
+  if (hasCode(error, "PERMANENT")) return { type: "parked", reason: "permanent", error };
+  if (error instanceof RetryLater) {
+    const mayWait = history.deferredMs + error.ms <= MAX_DEFERRED_MS;
+    if (mayWait) return deferred(error.ms, schedule, error.ms);
+    return { type: "parked", reason: "exhausted", error };
+  }
+  const delayMs = schedule.retryDelaysMs[history.attempt - 1];
+  if (delayMs === undefined) return { type: "parked", reason: "exhausted", error };
+  return { type: "retried", delayMs, error };
 }
 
 function deferred(waitMs: number, schedule: Schedule, askedMs?: number): Fate {

@@ -7,7 +7,7 @@ import type { Lease } from "../guard/lease.ts";
 import type { Outage } from "../outage.ts";
 import { type Headers, NO_HEADERS, type OutgoingMessage } from "../ports/broker.ts";
 import type { Alarm } from "../ports/clock.ts";
-import type { Listed } from "../roster.ts";
+import type { Listed, Roster } from "../roster.ts";
 import { RunContext } from "./context.ts";
 import type { Outcome } from "./fate.ts";
 import type { Job } from "./job.ts";
@@ -47,17 +47,17 @@ export class HandlerRun implements Listed {
   }
 
   /** Resolves when the run is cut off too. The handler goes on, and may yet mark its event done. */
-  start(): Promise<Outcome> {
-    const { consumer, runtime, finish } = this.#setting;
-    const eventId = this.job.event.id;
-    this.lease.onLost = () =>
-      runtime.report({ type: "lease-lost", queue: consumer.queue, eventId });
+  start(running: Roster<HandlerRun>): Promise<Outcome> {
     return new Promise((resolve) => {
-      this.#resolve = resolve;
+      running.add(this);
+      this.#resolve = (outcome) => {
+        running.delete(this);
+        resolve(outcome);
+      };
       runClaimed(
         this.lease,
         () => this.#work(),
-        finish,
+        this.#setting.finish,
         () => this.#followUps && this.#dispatch(this.#followUps),
       ).then(
         () => this.#succeed(),
@@ -90,13 +90,16 @@ export class HandlerRun implements Listed {
   async #work(): Promise<void> {
     const { queue, timeoutMs } = this.#setting.consumer;
     const { clock, report } = this.#setting.runtime;
-    report({ type: "started", queue, eventId: this.job.event.id });
+    const eventId = this.job.event.id;
+    this.lease.onLost = () => report({ type: "lease-lost", queue, eventId });
+    report({ type: "started", queue, eventId });
     this.#startedAt = clock.now();
     this.#timeout = clock.after(timeoutMs, () => {
       this.cutOff(new OncehopError("TIMEOUT", `the handler ran past timeoutMs (${timeoutMs})`));
     });
     try {
       await this.#invoke(new RunContext(queue, this), 0);
+      if (this.#steps) await this.#steps.finished();
     } finally {
       this.#handlerHasEnded = true;
       if (this.#steps) await this.#steps.settled();
@@ -116,10 +119,12 @@ export class HandlerRun implements Listed {
 
   /** Sends follow-ups, unless the store has an outbox. Gives those that are left for it to commit. */
   async #dispatch(followUps: FollowUps): Promise<OutgoingMessage[]> {
-    const { runtime, brokerOutage, finish } = this.#setting;
+    const { consumer, runtime, brokerOutage, finish } = this.#setting;
     const messages = await followUps.messages(this.carried);
     if (runtime.store.startRelay) return messages;
-    await sendFollowUps(messages, runtime, brokerOutage, finish.giveUp);
+    const deadline = runtime.clock.now() + consumer.timeoutMs;
+    const isLate = (): boolean => runtime.clock.now() >= deadline;
+    await sendFollowUps(messages, runtime, brokerOutage, { giveUp: finish.giveUp, isLate });
     return [];
   }
 
@@ -130,9 +135,9 @@ export class HandlerRun implements Listed {
 
   #fail(error: unknown): void {
     this.#stopTiming();
-    const neverStarted = this.#startedAt === undefined;
     if (this.#setting.runtime.phase === "over") this.#resolve({ kind: "abandoned" });
-    else if (neverStarted || this.lease.lostToOutage) this.#resolve({ kind: "interrupted" });
+    else if (this.#startedAt === undefined) this.#resolve({ kind: "not-started" });
+    else if (this.lease.lostToOutage) this.#resolve({ kind: "interrupted", error });
     else this.#resolve({ kind: "failed", error });
   }
 

@@ -15,6 +15,8 @@ export interface History {
   readonly attempt: number;
   /** It was once in the hands of a worker that never settled it, and may be what killed it. */
   readonly suspect: boolean;
+  /** Its runs that an outage of the store ended, which spent no attempt. */
+  readonly interruptions: number;
   /** How long its handlers have asked it to wait in all, and until when the last one did. */
   readonly deferredMs: number;
   readonly notBefore: number;
@@ -32,6 +34,7 @@ export function readHistory(delivery: Delivery, queue: string): History {
   const routingKey = headers[HEADER.routingKey] ?? valueAt(death, ["routing-keys", 0]);
   return {
     attempt: countIn(counts[HEADER.attempt]) || 1,
+    interruptions: countIn(counts[HEADER.interruptions]),
     deferredMs: countIn(counts[HEADER.deferredMs]),
     notBefore: countIn(counts[HEADER.notBefore]),
     suspect: delivery.redelivered || headers[HEADER.suspect] === true,
@@ -72,8 +75,10 @@ export function retryHeaders(
   const notBefore = askedMs === undefined ? history.notBefore : epochMs + askedMs;
   // Even a wait of no time counts for its hop, or asking for that could go on for ever.
   const deferredMs = askedMs === undefined ? 0 : Math.max(askedMs, fate.delayMs);
+  const interrupted = fate.type === "postponed" && "error" in fate;
   return {
     ...freshHeaders(history),
+    [HEADER.interruptions]: history.interruptions + (interrupted ? 1 : 0) || undefined,
     [HEADER.attempt]: history.attempt + (fate.type === "retried" ? 1 : 0),
     [HEADER.suspect]: history.suspect || undefined,
     [HEADER.notBefore]: notBefore > epochMs ? notBefore : undefined,

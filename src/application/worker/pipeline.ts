@@ -1,8 +1,8 @@
 import type { Consumer } from "../consumer/consumer.ts";
-import type { OncehopError } from "../errors.ts";
+import { hasCode } from "../errors.ts";
 import type { Delivery } from "../ports/broker.ts";
 import { decideFate, type Outcome } from "./fate.ts";
-import { readHistory } from "./history.ts";
+import { type History, readHistory } from "./history.ts";
 import { type Job, jobReader } from "./job.ts";
 import type { Mover } from "./mover.ts";
 import type { Runner } from "./runner.ts";
@@ -16,7 +16,14 @@ export function pipeline(
   mover: Mover,
 ): (delivery: Delivery) => Promise<void> {
   const { queue } = consumer;
+  const { quarantine } = runner;
   const readJob = jobReader(consumer);
+
+  /** Reading can kill the process too, with a body that fills the heap or a schema that loops. */
+  function readSuspect(delivery: Delivery, history: History): Promise<Job> {
+    const key = quarantine.keyOfBody(delivery);
+    return quarantine.run(delivery, key, () => readJob(delivery, history));
+  }
 
   return async (delivery) => {
     const history = readHistory(delivery, queue);
@@ -24,12 +31,12 @@ export function pipeline(
     let eventId: string | undefined;
     let outcome: Outcome;
     try {
-      job = await readJob(delivery, history);
+      job = await (history.suspect ? readSuspect : readJob)(delivery, history);
       eventId = job.event.id;
       outcome = await runner.run(job);
     } catch (error) {
-      eventId = (error as OncehopError).id ?? delivery.messageId;
-      outcome = { kind: "invalid", error };
+      eventId ??= (hasCode(error, "INVALID_MESSAGE") && error.id) || delivery.messageId;
+      outcome = outcomeOf(error);
     }
 
     let fate = decideFate(outcome, history, consumer);
@@ -38,11 +45,16 @@ export function pipeline(
     } else if (fate.type !== "abandoned") {
       fate = await mover.move(delivery, history, fate, { eventId, storeKey: job?.storeKey });
     }
-    // Only once it is safely parked, or two such messages could keep resetting each other's count.
-    if (job && outcome.kind === "crashed" && fate.type === "parked")
-      await runner.crashes.clear(job);
+    if (outcome.kind === "crashed" && fate.type === "parked") await quarantine.pardon(delivery);
 
     const { attempt } = history;
     report({ queue, eventId, event: job?.event, attempt, handlerMs: job?.handlerMs, ...fate });
   };
+}
+
+/** A handler's errors are outcomes already. These are from before it could start. */
+function outcomeOf(error: unknown): Outcome {
+  if (hasCode(error, "INVALID_MESSAGE")) return { kind: "invalid", error };
+  if (hasCode(error, "CRASHED")) return { kind: "crashed", error };
+  return { kind: "abandoned" };
 }

@@ -5,7 +5,7 @@ import type { Outage } from "../outage.ts";
 import { sleep } from "../ports/clock.ts";
 import type { Claim } from "../ports/store.ts";
 import { Roster } from "../roster.ts";
-import { CrashCounts, crashedError, lonelyRuns, MAX_CRASHES } from "./crashes.ts";
+import { Quarantine } from "./crashes.ts";
 import { MAX_DEFERRED_MS } from "./deferral.ts";
 import type { Outcome } from "./fate.ts";
 import { HandlerRun, type RunSetting } from "./handler-run.ts";
@@ -18,19 +18,13 @@ const LOOK_AGAIN_MS = [5, 20, 75, 200, 300, 400];
 
 /** Takes one consumer's jobs through the guard: claim, wait for a turn, run the handler. */
 export class Runner {
-  readonly crashes: CrashCounts;
-  readonly #consumer: Consumer;
-  readonly #runtime: Runtime;
+  readonly quarantine: Quarantine;
   readonly #setting: RunSetting;
   // The broker's prefetch is not enough: handlers outlive a lost connection.
   readonly #turns: Turns;
   readonly #running = new Roster<HandlerRun>();
 
   constructor(consumer: Consumer, runtime: Runtime, brokerOutage: Outage) {
-    this.crashes = new CrashCounts(runtime);
-    this.#consumer = consumer;
-    this.#runtime = runtime;
-    this.#turns = new Turns(consumer.prefetch);
     const finish = {
       store: runtime.store,
       doneTtlMs: consumer.doneTtlMs,
@@ -38,33 +32,39 @@ export class Runner {
       giveUp: () => runtime.phase === "over",
     };
     this.#setting = { consumer, runtime, finish, brokerOutage };
+    this.#turns = new Turns(consumer.prefetch);
+    this.quarantine = new Quarantine(runtime, consumer.queue, this.#turns, consumer.prefetch);
   }
 
-  /** Never rejects. */
+  /** Rejects with `CRASHED`, or with the store's error once the worker stops waiting for it. */
   async run(job: Job): Promise<Outcome> {
-    const { store, clock } = this.#runtime;
-    const waitMs = job.history.notBefore && job.history.notBefore - clock.epochMs();
+    const { runtime, consumer } = this.#setting;
+    const { delivery, history, storeKey } = job;
+    const waitMs = history.notBefore && history.notBefore - runtime.clock.epochMs();
     if (waitMs > 0 && waitMs <= MAX_DEFERRED_MS) return { kind: "early", waitMs };
 
-    const lease = new Lease(store, clock, job.storeKey, this.#consumer.leaseMs);
-    try {
-      let state = await this.#claim(job, lease);
-      for (let look = 0; state === "busy" && look < LOOK_AGAIN_MS.length; look++) {
-        if (!job.delivery.live || isStopping(this.#runtime)) return { kind: "abandoned" };
-        await sleep(clock, LOOK_AGAIN_MS[look]!);
-        state = await this.#claim(job, lease);
-      }
-      if (state !== "claimed") return { kind: state === "done" ? "already-done" : "busy" };
-
-      const crashes = job.history.suspect ? await this.crashes.read(job) : 0;
-      if (crashes < MAX_CRASHES) return await this.#runInTurn(job, lease, crashes);
-      await lease.release();
-      return { kind: "crashed", error: crashedError(job) };
-    } catch {
-      // Only giving up on the store ends up here.
-      lease.end();
-      return { kind: "abandoned" };
+    const lease = new Lease(runtime.store, runtime.clock, storeKey, consumer.leaseMs);
+    let state = await this.#claim(job, lease);
+    for (let look = 0; state === "busy" && look < LOOK_AGAIN_MS.length; look++) {
+      if (!delivery.live || isStopping(runtime)) return { kind: "abandoned" };
+      await sleep(runtime.clock, LOOK_AGAIN_MS[look]!);
+      state = await this.#claim(job, lease);
     }
+    if (state !== "claimed") return { kind: state === "done" ? "already-done" : "busy" };
+
+    if (history.suspect) {
+      return this.quarantine
+        .run(delivery, storeKey, () => this.#runHandler(job, lease))
+        .catch(async (error: unknown) => {
+          await lease.release();
+          throw error;
+        });
+    }
+    const turn = this.#turns.take(1);
+    if (turn) await turn;
+    const outcome = await this.#runHandler(job, lease);
+    this.#turns.give(1);
+    return outcome;
   }
 
   /** Aborts every running handler, and stops waiting for them. */
@@ -74,35 +74,17 @@ export class Runner {
   }
 
   #claim({ delivery }: Job, lease: Lease): Promise<Claim["state"]> {
-    return this.#runtime.storeOutage.retry(
+    const { runtime } = this.#setting;
+    return runtime.storeOutage.retry(
       () => lease.claim(),
-      () => !delivery.live || isStopping(this.#runtime),
+      () => !delivery.live || isStopping(runtime),
     );
   }
 
-  async #runInTurn(job: Job, lease: Lease, crashes: number): Promise<Outcome> {
-    const { suspect } = job.history;
-    const alone = crashes > 0;
-    const slots = alone ? this.#consumer.prefetch : 1;
-    const turn = this.#turns.take(slots);
-    if (turn) await turn;
-    if (alone) await lonelyRuns.take(1);
-    try {
-      const wanted = job.delivery.live && this.#runtime.phase !== "over";
-      if (!wanted || !lease.check()) {
-        await lease.release();
-        return { kind: wanted ? "interrupted" : "abandoned" };
-      }
-      if (suspect) await this.crashes.write(job, crashes + 1);
-      const run = new HandlerRun(this.#setting, job, lease);
-      this.#running.add(run);
-      const outcome = await run.start();
-      this.#running.delete(run);
-      if (suspect) await this.crashes.clear(job);
-      return outcome;
-    } finally {
-      if (alone) lonelyRuns.give(1);
-      this.#turns.give(slots);
-    }
+  /** Never rejects. */
+  #runHandler(job: Job, lease: Lease): Promise<Outcome> {
+    const isWanted = job.delivery.live && this.#setting.runtime.phase !== "over";
+    if (isWanted) return new HandlerRun(this.#setting, job, lease).start(this.#running);
+    return lease.release().then(() => ({ kind: "abandoned" }));
   }
 }

@@ -1,10 +1,11 @@
-import { ignore } from "../../application/errors.ts";
+import { ignore, OncehopError } from "../../application/errors.ts";
 import type { OutgoingMessage } from "../../application/ports/broker.ts";
 import type { Claim, Rollback, Ticket } from "../../application/ports/store.ts";
 import type { Turns } from "../../application/worker/turns.ts";
 import { type Database, explain, statementErrorCode } from "./database.ts";
+import { assertFit, FITNESS } from "./fitness.ts";
 import { insertIntoOutbox } from "./outbox.ts";
-import { Session, type Transaction } from "./session.ts";
+import { endedError, Session, type Transaction } from "./session.ts";
 import { bytesLiteral, fromNow, keyBytes, lockId } from "./sql.ts";
 
 // The lease is an advisory lock that a transaction holds. It lapses as the guard expects, because
@@ -14,10 +15,15 @@ interface Held {
   readonly session: Session;
   readonly pid: number;
   readonly serverStart: string;
+  readonly role: string;
   readonly hasExpiredMarker: boolean;
   /** Asked as soon as the connection breaks: by the handler's end the server may be back. */
   serverWasDown?: Promise<boolean>;
 }
+
+const ALL_IN_USE =
+  "all of the pool's connections but one are in transactions; raise its max, or give a guard " +
+  "that is used inside a handler a pool of its own";
 
 const DISK_FULL = "53100";
 const NOT_NULL_VIOLATION = "23502";
@@ -50,22 +56,21 @@ export class Claims {
             nullif(extract(epoch FROM current_setting('idle_in_transaction_session_timeout')::interval), 0) * 1000,
             ${ticket.leaseMs}, 2147483647)::integer::text, true);
         SELECT current_setting('oncehop.locked') AS locked,
-          current_setting('transaction_read_only') AS read_only,
+          ${FITNESS}, current_setting('role') AS role,
           pg_backend_pid() AS pid, pg_postmaster_start_time()::text AS server_start,
           (SELECT expires_at > clock_timestamp() FROM ${schema}.done WHERE key = ${key}) AS done`);
-      const { locked, read_only: readOnly, pid, server_start: serverStart, done } = row!;
-      if (readOnly === "on") throw new Error("the server is read-only");
+      const { locked, pid, role, server_start: serverStart, done } = assertFit(row!);
       if (done || locked !== "true") {
         await session.run("ROLLBACK");
         session.free();
         return { state: done ? "done" : "busy" };
       }
-      const facts = { pid: Number(pid), serverStart: String(serverStart) };
+      const facts = { pid: Number(pid), role: String(role), serverStart: String(serverStart) };
       this.#held.set(ticket.token, { session, ...facts, hasExpiredMarker: done === false });
       return { state: "claimed", tx: session.tx };
     } catch (error) {
       session.destroy();
-      throw explain(error);
+      throw error instanceof OncehopError ? error : explain(error);
     }
   }
 
@@ -83,7 +88,8 @@ export class Claims {
   ): Promise<"done" | Rollback> {
     const held = this.#held.get(ticket.token);
     if (!held) return this.#unlessDone(ticket, { cause: "it had ended already", outage: false });
-    const { session, hasExpiredMarker } = held;
+    const { session, role, hasExpiredMarker } = held;
+    if (session.misuse) return (await this.release(ticket))!;
     const { schema } = this.#database;
     const key = bytesLiteral(keyBytes(ticket.key));
     session.seal();
@@ -91,6 +97,7 @@ export class Claims {
       // COMMIT alone would answer a failed transaction with a quiet ROLLBACK; the INSERT raises an
       // error. It does so too if the handler ended the transaction, since the setting went with it.
       await session.run(`
+        SET LOCAL ROLE "${role.replaceAll('"', '""')}";
         ${hasExpiredMarker ? `DELETE FROM ${schema}.done WHERE key = ${key};` : ""}
         INSERT INTO ${schema}.done VALUES (${key},
           CASE current_setting('oncehop.locked') WHEN 'true' THEN ${fromNow(doneTtlMs)} END);
@@ -110,6 +117,11 @@ export class Claims {
     const held = this.#held.get(token);
     if (!held) return undefined;
     this.#held.delete(token);
+    const broken = await this.#rollBack(held);
+    return held.session.misuse ? { cause: held.session.misuse, outage: false } : broken;
+  }
+
+  async #rollBack(held: Held): Promise<Rollback | undefined> {
     const { session, pid, serverWasDown } = held;
     if (serverWasDown) return { cause: session.loss, outage: await serverWasDown };
     session.seal();
@@ -135,8 +147,10 @@ export class Claims {
   }
 
   async #open(ticket: Ticket): Promise<Session> {
-    await this.#connections.take(1);
     const freed = (): void => this.#connections.give(1);
+    const turn = this.#connections.take(1);
+    if (turn && ticket.impatient) await this.#database.inTime(turn, freed, ALL_IN_USE);
+    else await turn;
     const lost = (): void => {
       const held = this.#held.get(ticket.token);
       if (held) held.serverWasDown = this.#serverWasDown(held);
@@ -168,7 +182,7 @@ export class Claims {
 
 function causeOf(error: unknown, { sqlError }: Session): unknown {
   const code = statementErrorCode(error);
-  if (code === NOT_NULL_VIOLATION) return "the handler ended it with a statement of its own";
+  if (code === NOT_NULL_VIOLATION) return endedError();
   if (code !== "25P02") return error;
   return new Error("the handler went on after a failed statement", { cause: sqlError });
 }

@@ -37,14 +37,22 @@ export class Database {
     }
   }
 
-  async connect(): Promise<PoolClient> {
-    const connecting = this.#pool.connect();
+  connect(): Promise<PoolClient> {
+    return this.inTime(
+      this.#pool.connect(),
+      (client) => client.release(),
+      "the pool gave no connection",
+    );
+  }
+
+  /** Waits for something that must be given back, even if it comes too late to be used. */
+  async inTime<T>(asked: Promise<T>, giveBack: (late: T) => void, fault: string): Promise<T> {
     const late = (): Promise<never> => {
-      connecting.then((client) => client.release(), ignore);
-      return Promise.reject(new Error(`the pool gave no connection in ${this.#timeoutMs} ms`));
+      asked.then(giveBack, ignore);
+      return Promise.reject(new Error(`after ${this.#timeoutMs} ms, ${fault}`));
     };
     try {
-      return await within(systemClock, this.#timeoutMs, connecting, late);
+      return await within(systemClock, this.#timeoutMs, asked, late);
     } catch (error) {
       throw explain(error);
     }

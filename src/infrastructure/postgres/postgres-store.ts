@@ -10,6 +10,7 @@ import { defaultObserver } from "../logging/default-observer.ts";
 import { Claims } from "./claims.ts";
 import { Database } from "./database.ts";
 import { postgresInspection } from "./inspection.ts";
+import { assertFit, FITNESS } from "./fitness.ts";
 import { ensureTables, schemaOption } from "./migration.ts";
 import { postgresNotes } from "./notes.ts";
 import { insertIntoOutbox } from "./outbox.ts";
@@ -105,8 +106,11 @@ export function postgresStore(pool: Pool, options: PostgresStoreOptions = {}): P
     ...postgresInspection(database),
     async check() {
       await ready();
-      // Changes nothing, but fails on a standby and without the right to write.
-      await database.query(`DELETE FROM ${schema}.done WHERE false`);
+      // The DELETE changes nothing, but fails without the right to write.
+      const [row] = await database.query(
+        `DELETE FROM ${schema}.done WHERE false; SELECT ${FITNESS}`,
+      );
+      assertFit(row!);
       pruner.pruneIfDue();
       return [];
     },

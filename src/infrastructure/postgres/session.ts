@@ -8,7 +8,7 @@ import { type Database, discard, type Row, statementErrorCode } from "./database
 export type Transaction = Pick<ClientBase, "query">;
 
 const ENDS_TRANSACTION =
-  /^\s*(?:BEGIN|START\s+TRANSACTION|COMMIT|END|ABORT|PREPARE\s+TRANSACTION|ROLLBACK(?!\s+(?:\w+\s+)?TO\b))\b/i;
+  /^(?:\s|--.*\n|\/\*(?:[^*]|\*(?!\/))*\*\/)*(?:BEGIN|START\s+TRANSACTION|COMMIT|END|ABORT|PREPARE\s+TRANSACTION|ROLLBACK(?!\s+(?:\w+\s+)?TO\b))\b/i;
 
 /** One pooled connection, from a claim to its end, shared by the store and the handler. */
 export class Session {
@@ -17,6 +17,8 @@ export class Session {
   loss: unknown;
   /** The handler's latest failed statement, which is what a rollback is then due to. */
   sqlError: unknown;
+  /** Kept here, since an ORM wraps what `tx` throws and a handler may swallow it. */
+  misuse: PermanentError | undefined;
 
   readonly #database: Database;
   readonly #client: PoolClient;
@@ -93,24 +95,35 @@ export class Session {
     this.#onLoss();
   };
 
-  #handlerQuery(query: string | { text?: string }, ...rest: unknown[]): unknown {
-    try {
-      this.#admit(typeof query === "string" ? query : (query.text ?? ""));
-    } catch (error) {
-      return Promise.reject(error as Error);
-    }
-    const result = (this.#client.query as (...args: unknown[]) => unknown)(query, ...rest);
-    if (!(result instanceof Promise)) return result;
+  /** `pg`'s own `query`, in its promise and callback forms. */
+  #handlerQuery(query: Query, ...rest: unknown[]): Promise<unknown> | undefined {
+    const callback = typeof rest.at(-1) === "function" ? (rest.pop() as Callback) : undefined;
+    if (typeof query === "object" && query.submit) throw (this.misuse = cursorError());
+    const result = this.#send(query, rest[0] as unknown[] | undefined);
+    // Unawaited, it still fails the attempt, at the commit. It need not end the process too.
+    result.catch(ignore);
+    if (!callback) return result;
+    void result.then((answer) => callback(null, answer), callback);
+    return undefined;
+  }
+
+  async #send(query: Query, values: unknown[] | undefined): Promise<unknown> {
+    this.#admit(typeof query === "string" ? query : (query.text ?? ""));
     this.#pending++;
-    result
-      .catch((error: unknown) => {
-        const code = statementErrorCode(error);
-        // 25P02 only says that an earlier statement failed.
-        if (code && code !== "25P02") this.sqlError = error;
-        if (!code && (error as { severity?: string }).severity) this.#lose(error);
-      })
-      .then(() => this.#pending--, ignore);
-    return result;
+    try {
+      const answer = await this.#client.query(query as string, values);
+      if ([answer].flat().some(({ command }) => command === "COMMIT"))
+        throw (this.misuse = endedError());
+      return answer;
+    } catch (error) {
+      const code = statementErrorCode(error);
+      // 25P02 only says that an earlier statement failed.
+      if (code && code !== "25P02") this.sqlError = error;
+      if (!code && (error as { severity?: string }).severity) this.#lose(error);
+      throw error;
+    } finally {
+      this.#pending--;
+    }
   }
 
   #admit(text: string): void {
@@ -118,12 +131,31 @@ export class Session {
       const message = "this run's transaction is over: it ended, timed out or lost its connection";
       throw new OncehopError("ROLLED_BACK", message);
     }
-    refuseInsideStep(this.#ticket, "context.tx");
-    if (ENDS_TRANSACTION.test(text)) {
-      throw new PermanentError(
-        "context.tx is already a transaction, which oncehop ends together with the done marker; " +
-          "leave out BEGIN, COMMIT and ROLLBACK, or use a savepoint",
-      );
+    try {
+      refuseInsideStep(this.#ticket, "context.tx");
+      if (ENDS_TRANSACTION.test(text)) throw new PermanentError(ONE_TRANSACTION);
+    } catch (error) {
+      throw (this.misuse = error as PermanentError);
     }
   }
+}
+
+type Query = string | { text?: string; submit?: unknown };
+type Callback = (error: unknown, answer?: unknown) => void;
+
+const ONE_TRANSACTION =
+  "context.tx is already a transaction, which oncehop ends together with the done marker; " +
+  "leave out BEGIN, COMMIT and ROLLBACK, or use a savepoint";
+
+export function endedError(): PermanentError {
+  return new PermanentError(
+    `the handler ended it, and may have committed writes: ${ONE_TRANSACTION}`,
+  );
+}
+
+function cursorError(): PermanentError {
+  return new PermanentError(
+    "context.tx takes no cursor or stream object, which would hold up the lease's renewal; " +
+      "use DECLARE and FETCH",
+  );
 }

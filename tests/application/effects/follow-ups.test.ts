@@ -53,9 +53,9 @@ onEveryStore("context.publish", (adapters) => {
     );
   });
 
-  it("starts a correlation with the causing event's id", async (rig) => {
+  it("starts a correlation with the causing event's id, if it has no usable one", async (rig) => {
     const got = await startChain(rig, ({ publish }, Next) => publish(Next, { n: 1 }));
-    await rig.publish(1, { id: "first" });
+    await rig.publish(1, { id: "first", correlationId: "not\0text" });
     await until("it arrives", () => got.length === 1);
     assert.equal(got[0].correlationId, "first");
   });
@@ -121,5 +121,20 @@ test(
     await rig.seen("handled");
     assert.throws(() => kept.publish(rig.event, { n: 1 }), /after the handler ended/);
     await assert.rejects(kept.step("late", assert.fail), /after the handler ended/);
+  }),
+);
+
+test(
+  "a follow-up to a queue that stays full parks the event after timeoutMs",
+  withRig(inMemory, async (rig) => {
+    const handle = async ({ payload }, { publish }) => {
+      if (payload.n > 1) return;
+      await rig.publish(2);
+      publish(rig.event, { n: 3 });
+    };
+    await rig.start({ prefetch: 1, maxLength: 1, timeoutMs: 200, handle });
+    await rig.publish(1);
+    assert.match((await rig.seen("parked"))[0].error.message, /length limit/);
+    await rig.seen("handled");
   }),
 );

@@ -79,6 +79,7 @@ const cyclic: any = {};
 cyclic.self = cyclic;
 const misuses = [
   [/"a" is used twice in one run/, ({ step }) => step("a", () => 1).then(() => step("a", () => 2))],
+  [/context.step was used inside the step "a"/, ({ step }) => step("a", () => step("b", () => 1))],
   [/a step's name is empty/, ({ step }) => step("", () => 1)],
   [/"a" ran, but .*"items" is a Map/, ({ step }) => step("a", () => ({ items: new Map() }))],
   [/"a" ran, but .*"total" is NaN/, ({ step }) => step("a", () => ({ total: NaN }))],
@@ -167,4 +168,14 @@ test("stable ids are UUIDv5, as Python's uuid5 computes them", () => {
     stableId("follow-up", "billing:o-1", "order.paid", null),
     "6a49e9be-8cf1-500d-be7f-e717ecc453e6",
   );
+});
+
+test("a step that the handler did not wait for fails the run if it fails", async () => {
+  const { clock, rig } = inVirtualTime();
+  const handle = (_, { step, attempt }) =>
+    void step("a", () => assert.equal(attempt, 2)).catch(() => {});
+  await rig.start({ handle }, { clock });
+  await rig.publish(1);
+  await pass(clock, 100);
+  assert.deepEqual([rig.of("retried").length, rig.of("handled")[0].attempt], [1, 2]);
 });

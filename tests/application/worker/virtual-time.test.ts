@@ -1,6 +1,7 @@
 import assert from "node:assert/strict";
 import { describe, test } from "node:test";
-import { memoryBroker, memoryStore, OncehopError } from "../../../src/index.ts";
+import * as v from "valibot";
+import { defineEvent, memoryBroker, memoryStore, OncehopError } from "../../../src/index.ts";
 import { VirtualClock } from "../../../src/testing/virtual-clock.ts";
 import { createRig } from "../../support/rig.ts";
 import { gate } from "../../support/until.ts";
@@ -81,6 +82,15 @@ describe("a store outage", () => {
     await rig.pass(2000);
     assert.deepEqual(rig.fates(), ["postponed 1", "handled 1"]);
     assert.equal(rig.of("lease-lost").length, 1);
+  });
+
+  test("that comes with every run of one event spends its attempts in the end", async () => {
+    const rig = setUp();
+    await rig.start({ retryDelaysMs: [], handle: (_, { signal }) => untilAborted(signal) });
+    rig.down.add("renew");
+    await rig.publish(1);
+    await rig.pass(60_000);
+    assert.deepEqual(rig.fates(), [...Array(10).fill("postponed 1"), "parked 1"]);
   });
 
   test("does not hold up stop()", async () => {
@@ -257,6 +267,19 @@ describe("a suspect", () => {
       [headers["x-oncehop-suspect"], await countOf(rig, "poison")],
       [undefined, undefined],
     );
+  });
+
+  test("whose reading never ends is counted too, and parked unread after three", async () => {
+    const rig = setUp();
+    let reads = 0;
+    // Stands for a death in the middle of reading: redelivered, with its count never cleared.
+    const die = () => (reads++, rig.broker.disconnect(), true);
+    const store = { ...rig.store, notes: { ...rig.store.notes, delete: () => Promise.resolve() } };
+    const event = defineEvent({ routingKey: rig.queue, payload: v.custom(die) });
+    await rig.start({ event, handle: assert.fail }, { store });
+    await rig.send({ event_id: "e", payload: 1 });
+    await rig.pass(5000);
+    assert.deepEqual([reads, rig.of("parked")[0].reason], [4, "crashed"]);
   });
 
   test("is cleared by the shutdown deadline, which is no crash", async () => {

@@ -10,7 +10,7 @@ describe("the tables", needsPostgres, () => {
     const schema = uniqueSchema();
     const pool = { options: "-c default_transaction_isolation=serializable" };
     const stores = Array.from({ length: 6 }, () => ownPostgresStore({ schema, pool }));
-    await Promise.all(stores.map((store) => store.check()));
+    await Promise.all(stores.map((store) => store.ready()));
     const { rows } = await stores[0].pool.query(`SELECT version FROM ${schema}.migrations`);
     await Promise.all(stores.map((store) => store.close()));
     assert.deepEqual(rows, [{ version: 1 }]);

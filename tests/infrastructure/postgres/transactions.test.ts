@@ -84,6 +84,64 @@ describe("a claim's transaction", needsPostgres, () => {
     assert.deepEqual(await rig.rows(), [1]);
   });
 
+  it("parks at once for a COMMIT wherever it stands, even if the refusal is swallowed", async (rig) => {
+    const statements = ["-- note\n/* more */ BEGIN", "SELECT 1; COMMIT", { submit() {} }];
+    await rig.start({
+      async handle({ payload }, context) {
+        await rig.write(context);
+        await Promise.resolve()
+          .then(() => context.tx.query(statements[payload.n]))
+          .catch(() => {});
+      },
+    });
+    for (const n of statements.keys()) await rig.publish(n);
+    const reasons = (await rig.seen("parked", 3)).map(({ reason }) => reason);
+    assert.deepEqual([reasons, await rig.rows()], [Array(3).fill("permanent"), [1]]);
+  });
+
+  it("takes callbacks, and a handler that switches role", async (rig) => {
+    await rig.start({
+      async handle(_, context) {
+        await rig.write(context);
+        const error = await new Promise((done) =>
+          context.tx.query("SET LOCAL ROLE pg_monitor", [], done),
+        );
+        assert.ifError(error);
+      },
+    });
+    await rig.publish(1);
+    await rig.seen("handled");
+    assert.deepEqual(await rig.rows(), [1]);
+  });
+
+  it("refuses a lazy query that a step returns, as an ORM's is", async (rig) => {
+    await rig.start({
+      handle: (_, c) => c.step("a", () => ({ then: (...ends) => rig.write(c).then(...ends) })),
+    });
+    await rig.publish(1);
+    assert.match(
+      (await rig.seen("parked"))[0].error.message,
+      /context.tx was used inside the step/,
+    );
+  });
+
+  it(
+    "tells a guard inside a handler that the pool is used up, and does not hang",
+    async (rig) => {
+      const guard = new IdempotencyGuard(rig.store, { scope: "inner" });
+      await rig.start({ retryDelaysMs: [], handle: () => guard.run("a", () => {}) });
+      await rig.publish(1);
+      assert.match((await rig.seen("parked"))[0].error.message, /a pool of its own/);
+    },
+    { pool: { max: 2 }, timeoutMs: 2000 },
+  );
+
+  it(
+    "is refused at start-up if it would be serializable",
+    (rig) => assert.rejects(rig.start({ handle() {} }), /cannot be serializable by default/),
+    { pool: { options: "-c default_transaction_isolation=serializable" } },
+  );
+
   it("refuses tx inside a step, where a retry would skip the write", async (rig) => {
     await rig.start({ handle: (_, c) => c.step("a", () => rig.write(c).then(() => {})) });
     await rig.publish(1);
@@ -183,7 +241,7 @@ describe("a claim's transaction", needsPostgres, () => {
   );
 
   it(
-    "serves the guard by itself, under serializable isolation too",
+    "serves the guard by itself, under repeatable read too",
     async (rig) => {
       const guard = new IdempotencyGuard(rig.store, { scope: "webhook" });
       const run = () =>
@@ -193,7 +251,7 @@ describe("a claim's transaction", needsPostgres, () => {
       await Promise.all(Array.from({ length: 20 }, run));
       assert.deepEqual([(await run()).ran, await rig.rows()], [false, [1]]);
     },
-    { pool: { options: "-c default_transaction_isolation=serializable" } },
+    { pool: { options: "-c default_transaction_isolation=repeatable\\ read" } },
   );
 });
 
