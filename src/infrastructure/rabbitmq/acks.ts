@@ -1,5 +1,9 @@
+import { sleep } from "../../application/ports/clock.ts";
+import { systemClock } from "../../application/system-clock.ts";
 import type { Channel } from "./connection.ts";
 import { encodeAcks } from "./wire/frames.ts";
+
+const LINGER_MS = 100;
 
 /**
  * Settles one channel's deliveries, each at most once: a repeated tag closes the channel. The acks
@@ -11,6 +15,7 @@ export class Acks {
   /** In the order of delivery, which is the order of the tags. */
   readonly #unsettled = new Set<number>();
   #due: number[] = [];
+  #lastSentAt = -Infinity;
 
   constructor(channel: Channel) {
     this.#channel = channel;
@@ -37,11 +42,22 @@ export class Acks {
     this.#channel.tell((raw) => raw.basicReject(tag, true));
   }
 
+  /**
+   * A channel holds back acks from a busy quorum queue, and forgets them if it closes. AMQP never
+   * confirms an ack, so all we can do is leave time. One that is lost only brings a duplicate.
+   */
+  async linger(): Promise<void> {
+    this.flush();
+    const ms = this.#lastSentAt + LINGER_MS - systemClock.now();
+    if (ms > 0) await sleep(systemClock, ms);
+  }
+
   readonly flush = (): void => {
     const due = this.#due;
     this.#due = [];
     // A closed channel's number may already belong to another, whose tags start over.
     if (due.length === 0 || this.#channel.failure) return;
+    this.#lastSentAt = systemClock.now();
     const [oldestUnsettled = Infinity] = this.#unsettled;
     let through = 0;
     const singles: number[] = [];

@@ -18,10 +18,13 @@ export async function subscribe(
   const lost = new Promise<Error>((resolve) => (reportLoss = resolve));
   const stopWatching = channel.onEnd((failure) => reportLoss(failure));
 
-  function close(): Promise<void> {
+  let cancelled = false;
+
+  async function close(): Promise<void> {
     stopWatching();
+    if (cancelled) await acks.linger();
     acks.flush();
-    return channel.close();
+    await channel.close();
   }
 
   channel.listen({
@@ -38,7 +41,9 @@ export async function subscribe(
 
   await channel.call((raw) => raw.basicQos(prefetch));
   const { tag } = await channel.call((raw) => raw.basicConsume(queue, { noAck: false }, ignore));
-  const cancel = (): Promise<void> =>
-    channel.call((raw) => raw.basicCancel(tag)).then(ignore, ignore);
+  async function cancel(): Promise<void> {
+    cancelled = true;
+    await channel.call((raw) => raw.basicCancel(tag)).catch(ignore);
+  }
   return { lost, cancel, close, requeueOldest: () => acks.requeueOldest() };
 }
