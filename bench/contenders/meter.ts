@@ -58,6 +58,8 @@ export async function report(close: () => Promise<unknown>): Promise<void> {
   console.log("ready");
   const measurement = await finished;
   clearInterval(sampler);
+  // RabbitMQ forgets the acks that a closing channel has yet to pass on to its queue.
+  await sleep(200);
   await close();
   console.log(JSON.stringify(measurement));
 }
