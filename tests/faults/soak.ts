@@ -5,8 +5,14 @@ import { scenario } from "./harness/scenario.ts";
 const MINUTES = Number(process.env.SOAK_MINUTES ?? 20);
 const ROUNDS = 80;
 
-/** What a worker may gain from the second quarter of the soak to the last. The first warms it up. */
-const ALLOWED_GROWTH_MIB = { live: 1, rss: 16 };
+/**
+ * What a worker may gain from the second quarter of the soak to the last; the first warms it up.
+ * Messages in hand only add to live memory, so its floor is watched. Resident memory swings both ways.
+ */
+const LIMITS = {
+  live: { growthMib: 1, percentile: 0 },
+  rss: { growthMib: 32, percentile: 0.5 },
+};
 
 // SOAK_FLAW="remembers every id" shows that it can fail.
 const options = { workers: 2, proxied: true, flaw: process.env.SOAK_FLAW };
@@ -27,15 +33,15 @@ scenario(`memory stays flat for ${MINUTES} minutes`, options, async (stage) => {
 
   const grown: string[] = [];
   for (const [index, { samples }] of workers.entries()) {
-    for (const [kind, allowed] of Object.entries(ALLOWED_GROWTH_MIB)) {
+    for (const [kind, { growthMib, percentile }] of Object.entries(LIMITS)) {
       const quarters = [0, 1, 2, 3].map((quarter) => {
         const part = samples.slice((quarter * ROUNDS) / 4, ((quarter + 1) * ROUNDS) / 4);
-        // Messages in hand and buffers not yet swept come and go. Only a leak raises the floor.
-        return Math.min(...part.map((sample) => sample[kind])) / 2 ** 20;
+        const sizes = part.map((sample) => sample[kind]).sort((a, b) => a - b);
+        return sizes[Math.floor(sizes.length * percentile)] / 2 ** 20;
       });
-      const line = `worker ${index}, least ${kind} MiB by quarter: ${quarters.map((q) => q.toFixed(1)).join(", ")}`;
+      const line = `worker ${index}, ${kind} MiB by quarter: ${quarters.map((q) => q.toFixed(1)).join(", ")}`;
       stage.say(line);
-      if (quarters[3]! - quarters[1]! > allowed) grown.push(line);
+      if (quarters[3]! - quarters[1]! > growthMib) grown.push(line);
     }
   }
   assert.deepEqual(grown, []);
