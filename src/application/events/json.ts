@@ -26,6 +26,22 @@ export function parseJson(body: Uint8Array, maxDepth: number): unknown {
   return hugeNumbers ? parseExactly(body, hugeNumbers) : value;
 }
 
+/** Whether `parseJson` is sure to give `value` back from its JSON, within `depth` levels. */
+export function survivesJson(value: unknown, depth: number): boolean {
+  if (typeof value === "number") return Math.abs(value) <= Number.MAX_SAFE_INTEGER;
+  if (typeof value !== "object") return typeof value === "string" || typeof value === "boolean";
+  if (value === null) return true;
+  if (depth === 0) return false;
+  if (Array.isArray(value)) {
+    for (const item of value) if (!survivesJson(item, depth - 1)) return false;
+    return true;
+  }
+  if (Object.getPrototypeOf(value) !== Object.prototype) return false;
+  const fields = value as Record<string, unknown>;
+  for (const key in fields) if (!survivesJson(fields[key], depth - 1)) return false;
+  return true;
+}
+
 type Span = [start: number, end: number];
 
 const QUOTE = 0x22;

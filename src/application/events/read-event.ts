@@ -14,14 +14,18 @@ interface Envelope {
   payload?: unknown;
 }
 
-/** Turns a message into an event, or rejects with `INVALID_MESSAGE` and the reason. */
+/**
+ * Turns a message into an event, or rejects with `INVALID_MESSAGE` and the reason. A caller that
+ * knows what the body decodes to can say so, and spare the decoding.
+ */
 export async function readEvent<Output>(
   definition: EventDefinition<unknown, Output>,
   message: Message,
+  known?: unknown,
 ): Promise<ReceivedEvent<Output>> {
   let id: string | undefined;
   try {
-    const decoded = decodeBody(definition, message);
+    const decoded = decodeBody(definition, message, known);
     const value: unknown = decoded instanceof Promise ? await decoded : decoded;
     const envelope = definition.bare ? { payload: value } : asEnvelope(value);
     id = readId(definition, envelope, message);
@@ -35,13 +39,14 @@ export async function readEvent<Output>(
   }
 }
 
-function decodeBody({ codec, limits }: EventDefinition, message: Message): unknown {
+function decodeBody({ codec, limits }: EventDefinition, message: Message, known: unknown): unknown {
   const { length } = message.body;
   if (length > limits.maxBodyBytes) {
     throw new Error(
       `the body has ${length} bytes, more than maxBodyBytes (${limits.maxBodyBytes})`,
     );
   }
+  if (known !== undefined) return known;
   const body = inflate(message, limits);
   // A codec gets bytes of its own: a payload that aliased the body could change a retry's copy.
   return codec ? codec.decode(new Uint8Array(body)) : parseJson(body, limits.maxJsonDepth);

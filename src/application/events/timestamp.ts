@@ -1,6 +1,8 @@
+const STRICT_ISO = /^\d{4}-\d\d-\d\dT(?!24)\d\d:\d\d:\d\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:\d\d)$/;
+
 // The year comes first, so day and month cannot be mistaken for each other.
-const ISO =
-  /^(\d{4})[-/]?(\d\d)[-/]?(\d\d)(?:[T ](\d\d):?(\d\d)(?::?(\d\d)(?:[.,](\d+))?)? ?(?:Z|UTC|GMT|([+-])(\d\d)(?::?(\d\d))?(?: [A-Z]{2,5})?)?(?:\[[\w/+-]+\])?)?$/i;
+const LOOSE_ISO =
+  /^(\d{4})[-/]?(\d\d)[-/]?(\d\d)(?:[T ](\d\d):?(\d\d)(?::?(\d\d)(?:[.,](\d{1,9})\d*)?)? ?(?:Z|UTC|GMT|([+-]\d\d)(?::?(\d\d))?(?: [A-Z]{2,5})?)?(?:\[[\w/+-]+\])?)?$/i;
 
 const RFC_2822 =
   /^(?:\w{3}, )?(\d\d?) (\w{3}) (\d{4}) (\d\d:\d\d(?::\d\d)? (?:GMT|UTC|[+-]\d{4}))$/;
@@ -12,38 +14,38 @@ const MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split(" ");
  * anything else, such as `01/02/2027` or the 30th of February.
  */
 export function parseTimestamp(value: unknown): Date | undefined {
-  if (value instanceof Date) return Number.isNaN(value.getTime()) ? undefined : value;
+  if (value instanceof Date) return validOrUndefined(value);
   if (typeof value === "number") return fromUnixTime(value);
   if (typeof value !== "string") return undefined;
-  const text = value.trim();
-  return fromIso(text) ?? fromRfc2822(text);
+  return fromStrictIso(value) ?? fromLooseIso(value.trim()) ?? fromRfc2822(value.trim());
 }
 
-function fromIso(text: string): Date | undefined {
-  const match = ISO.exec(text);
+function fromLooseIso(text: string): Date | undefined {
+  const match = LOOSE_ISO.exec(text);
   if (!match) return undefined;
-  const month = Number(match[2]) - 1;
-  const hours = Number(match[4] ?? 0);
-  const minutes = Number(match[5] ?? 0);
-  const seconds = Number(match[6] ?? 0);
-  const milliseconds = Number((match[7] ?? "").slice(0, 3).padEnd(3, "0"));
-  const zoneHours = Number(match[9] ?? 0);
-  const zoneMinutes = Number(match[10] ?? 0);
-  if (hours > 23 || minutes > 59 || seconds > 60 || zoneHours > 23 || zoneMinutes > 59) return;
+  const [, year, month, day, hours = "00", minutes = "00", seconds = "00", fraction = "0"] = match;
+  const zone = match[8] ? `${match[8]}:${match[9] ?? "00"}` : "Z";
+  return fromStrictIso(`${year}-${month}-${day}T${hours}:${minutes}:${seconds}.${fraction}${zone}`);
+}
 
-  const date = new Date(0);
-  const midnight = date.setUTCFullYear(Number(match[1]), month, Number(match[3]));
-  if (date.getUTCMonth() !== month) return undefined;
-  const offset = (match[8] === "-" ? -1 : 1) * (zoneHours * 60 + zoneMinutes);
-  date.setTime(midnight + ((hours * 60 + minutes - offset) * 60 + seconds) * 1000 + milliseconds);
-  return date;
+/** Every other spelling is rewritten into this one, which is the one that `Date` reads reliably. */
+function fromStrictIso(text: string): Date | undefined {
+  if (!STRICT_ISO.test(text)) return undefined;
+  // Date would take the 30th of February for a day in March.
+  const day = Number(text.slice(8, 10));
+  if (day > 28 && new Date(text.slice(0, 10)).getUTCDate() !== day) return undefined;
+  return validOrUndefined(new Date(text));
+}
+
+function validOrUndefined(date: Date): Date | undefined {
+  return Number.isNaN(date.getTime()) ? undefined : date;
 }
 
 function fromRfc2822(text: string): Date | undefined {
   const [, day, monthName, year, time] = RFC_2822.exec(text) ?? [];
   if (!day || !monthName) return undefined;
   const month = String(MONTHS.indexOf(monthName.toLowerCase()) + 1);
-  return fromIso(`${year}-${month.padStart(2, "0")}-${day.padStart(2, "0")} ${time}`);
+  return fromLooseIso(`${year}-${month.padStart(2, "0")}-${day.padStart(2, "0")} ${time}`);
 }
 
 /** From 1973 to 5138, a count of seconds and one of milliseconds never overlap. */

@@ -6,6 +6,7 @@ import { invalidOptions, isShortText, MAX_NAME_BYTES } from "../options.ts";
 import { type Headers, NO_HEADERS, type OutgoingMessage } from "../ports/broker.ts";
 import type { EventDefinition } from "./event.ts";
 import { idFault, normalizeId } from "./id.ts";
+import { survivesJson } from "./json.ts";
 import { idAsText, readEvent } from "./read-event.ts";
 import { valueAt } from "./schema.ts";
 
@@ -50,7 +51,8 @@ export async function writeEvent<Input>(
       timestamp,
     };
     tooLarge = message.body.length > limits.maxBodyBytes;
-    await readEvent(definition, message);
+    const known = !codec && survivesJson(value, limits.maxJsonDepth) ? value : undefined;
+    await readEvent(definition, message, known);
     return message;
   } catch (cause) {
     const reason = `cannot publish ${quote(definition.name)}: ${describeError(cause).message}`;

@@ -5,6 +5,7 @@ import { inspect } from "node:util";
 import { deflateSync, gzipSync } from "node:zlib";
 import fc from "fast-check";
 import * as v from "valibot";
+import { parseJson, survivesJson } from "../../../src/application/events/json.ts";
 import { readEvent } from "../../../src/application/events/read-event.ts";
 import { writeEvent } from "../../../src/application/events/write-event.ts";
 import { defineEvent } from "../../../src/index.ts";
@@ -166,4 +167,22 @@ test("a damaged body is read or refused as invalid, and nothing else", () => {
     ),
     seeded,
   );
+});
+
+test("a value that is said to survive JSON does", () => {
+  const values = fc.anything({
+    withDate: true,
+    withMap: true,
+    withSparseArray: true,
+    withBoxedValues: true,
+  });
+  const property = fc.property(values, (value) => {
+    fc.pre(survivesJson(value, 3));
+    const text = JSON.stringify(value);
+    assert.equal(
+      inspect(parseJson(Buffer.from(text), 3)),
+      inspect(value).replace(/-0\b(?!\.)/g, "0"),
+    );
+  });
+  fc.assert(property, seeded);
 });
