@@ -39,15 +39,12 @@ export type { Stored } from "./application/effects/step-result.ts";
 export { declareTopology } from "./application/consumer/topology.ts";
 
 export { startWorker } from "./infrastructure/start-worker.ts";
-export type { Middleware, MiddlewareContext } from "./application/worker/runtime.ts";
-export { RetryLater } from "./application/worker/deferral.ts";
+export type { Middleware, MiddlewareContext } from "./application/worker/middleware.ts";
+export { RetryLater } from "./application/worker/retry-later.ts";
 export type { Worker, WorkerOptions } from "./application/worker/worker.ts";
 
-export {
-  IdempotencyGuard,
-  type GuardOptions,
-  type GuardResult,
-} from "./application/guard/guard.ts";
+export { IdempotencyGuard, type GuardResult } from "./application/guard/guard.ts";
+export type { GuardOptions } from "./application/guard/guard-options.ts";
 export type { GuardContext } from "./application/guard/lease.ts";
 
 export type { Broker, Headers, HeaderValue } from "./application/ports/broker.ts";
@@ -58,7 +55,6 @@ export type {
   Observer,
   ParkReason,
   Report,
-  WorkerState,
 } from "./application/ports/observer.ts";
 export type { Claim, IdempotencyStore, Ticket } from "./application/ports/store.ts";
 

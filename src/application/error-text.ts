@@ -4,7 +4,7 @@ const MAX_STACK = 2000;
 const MAX_CAUSES = 3;
 
 /** A thrown value as short text, fit for a header or a log line. */
-export interface ErrorText {
+interface ErrorText {
   name: string;
   message: string;
   stack: string;

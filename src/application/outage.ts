@@ -9,7 +9,7 @@ export function backoffMs(failures: number): number {
   return Math.min(FIRST_BACKOFF_MS * 2 ** failures, LONGEST_BACKOFF_MS) * (0.5 + Math.random() / 2);
 }
 
-export interface OutageListener {
+interface OutageListener {
   down(error: unknown): void;
   up(): void;
 }

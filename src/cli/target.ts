@@ -5,7 +5,7 @@ import { type Consumer, defineConsumer } from "../application/consumer/consumer.
 import { describeError, quote } from "../application/error-text.ts";
 import { ignore } from "../application/errors.ts";
 import { defineEvent } from "../application/events/event.ts";
-import { storeOption } from "../application/guard/guard.ts";
+import { storeOption } from "../application/guard/guard-options.ts";
 import * as option from "../application/options.ts";
 import type { Broker } from "../application/ports/broker.ts";
 import type { IdempotencyStore } from "../application/ports/store.ts";

@@ -2,7 +2,7 @@ import { WAIT_MS } from "../application/consumer/topology.ts";
 import type { Delivery, Receiver } from "../application/ports/broker.ts";
 import type { Alarm } from "../application/ports/clock.ts";
 import type { Observer } from "../application/ports/observer.ts";
-import type { Middleware } from "../application/worker/runtime.ts";
+import type { Middleware } from "../application/worker/middleware.ts";
 import { VirtualClock } from "./virtual-clock.ts";
 
 /** Waits for a turn of the event loop. Not by `setImmediate`, which a runner's fake timers stop. */

@@ -11,7 +11,7 @@ import type { PublishOptions } from "../application/events/write-event.ts";
 import * as option from "../application/options.ts";
 import type { Broker, Message, OutgoingMessage } from "../application/ports/broker.ts";
 import type { Observer, Report } from "../application/ports/observer.ts";
-import type { Middleware } from "../application/worker/runtime.ts";
+import type { Middleware } from "../application/worker/middleware.ts";
 import { startWorker, type Worker } from "../application/worker/worker.ts";
 import { memoryBroker } from "../infrastructure/memory/memory-broker.ts";
 import { memoryStore } from "../infrastructure/memory/memory-store.ts";
@@ -92,7 +92,11 @@ export class TestWorker {
     let checks = 0;
     const check = (): Promise<string[]> => new Promise((answer) => checks++ === 0 && answer([]));
     const worker = await startWorker({
-      ...{ broker, store: { ...this.#store, check }, consumers, clock: pace, shutdownTimeoutMs: 0 },
+      broker,
+      store: { ...this.#store, check },
+      consumers,
+      clock: pace,
+      shutdownTimeoutMs: 0,
       observers: [(report) => this.reports.push(report), pace.observer, ...observers],
       middleware: [pace.middleware, ...middleware],
     });

@@ -45,7 +45,7 @@ export function splitProperties(bytes) {
 }
 
 /** One connection with one confirm channel. Make one call at a time. */
-export async function connectRaw(url) {
+async function connectRaw(url) {
   const { hostname, port, username, password } = new URL(url);
   const socket = connect(Number(port), hostname).setNoDelay(true);
   await once(socket, "connect");

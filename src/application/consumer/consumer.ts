@@ -1,7 +1,7 @@
 import * as v from "valibot";
 import { quote } from "../error-text.ts";
 import { type ExchangeOption, exchangeOption } from "../events/event.ts";
-import { doneTtlMsOption, leaseMsOption } from "../guard/guard.ts";
+import { doneTtlMsOption, leaseMsOption } from "../guard/guard-options.ts";
 import * as option from "../options.ts";
 import type { Exchange } from "../ports/broker.ts";
 import { findContradiction } from "./contradictions.ts";
@@ -68,7 +68,7 @@ export interface Consumer<Tx = unknown>
 }
 
 /** RabbitMQ refuses a message TTL of more than ten years. */
-export const MAX_DELAY_MS = 315_360_000_000;
+const MAX_DELAY_MS = 315_360_000_000;
 
 const consumerOptions = option.optionsOf({
   queue: option.name,

@@ -16,7 +16,7 @@ export interface FollowUpOptions extends Omit<PublishOptions, "id"> {
 }
 
 /** The event that is being handled. */
-export interface Cause {
+interface Cause {
   readonly eventId: string;
   readonly storeKey: string;
   readonly correlationId: string | undefined;

@@ -8,10 +8,10 @@ export interface StandardSchema<Input = unknown, Output = Input> {
   };
 }
 
-export type Verdict<Output> =
+type Verdict<Output> =
   { readonly value: Output; readonly issues?: undefined } | { readonly issues: readonly Issue[] };
 
-export interface Issue {
+interface Issue {
   readonly message: string;
   readonly path?: readonly (PropertyKey | { readonly key: PropertyKey })[] | undefined;
 }

@@ -1,30 +1,14 @@
 import * as v from "valibot";
 import { describeError, quote } from "../error-text.ts";
 import { hasCode, OncehopError } from "../errors.ts";
-import { DEFAULT_LIMITS } from "../events/event.ts";
 import { idFault } from "../events/id.ts";
 import * as option from "../options.ts";
 import { Outage } from "../outage.ts";
 import type { OutgoingMessage } from "../ports/broker.ts";
-import type { Clock } from "../ports/clock.ts";
 import type { IdempotencyStore, Rollback } from "../ports/store.ts";
-import { systemClock } from "../system-clock.ts";
+import { type GuardOptions, guardOptions, storeOption } from "./guard-options.ts";
 import { type GuardContext, Lease } from "./lease.ts";
 import { keyPrefix, storeKey } from "./store-key.ts";
-
-/** What {@link IdempotencyGuard} takes. */
-export interface GuardOptions {
-  /** Ids are told apart within one scope only. A consumer's scope is its queue. */
-  scope: string;
-  /** How soon a dead process's work can be taken over. Renewed while it runs. Default: 30000. */
-  leaseMs?: number;
-  /** How long a done id is remembered. Default: 86400000, one day. */
-  doneTtlMs?: number;
-  /** The longest id. Default: 1024. */
-  maxKeyBytes?: number;
-  /** Default: real time. */
-  clock?: Clock;
-}
 
 /** Whether the work ran this time, and if so what it returned. */
 export type GuardResult<T> = { ran: true; value: T } | { ran: false; value: undefined };
@@ -124,30 +108,3 @@ function rolledBack(lease: Lease, { cause, outage }: Rollback): OncehopError {
   const message = `the transaction was rolled back: ${describeError(cause).message}`;
   return new OncehopError("ROLLED_BACK", message, { cause });
 }
-
-export const storeOption: v.GenericSchema<IdempotencyStore<unknown>> = option.objectWith<
-  IdempotencyStore<unknown>
->("claim", "a store, such as redisStore(url)");
-
-export const clockOption: v.GenericSchema<Clock | undefined, Clock> = v.optional(
-  option.objectWith<Clock>("after", "a clock"),
-  () => systemClock,
-);
-
-export const leaseMsOption: v.GenericSchema<number | undefined, number> = v.optional(
-  option.wholeNumber(100),
-  30_000,
-);
-
-export const doneTtlMsOption: v.GenericSchema<number | undefined, number> = v.optional(
-  option.wholeNumber(1),
-  86_400_000,
-);
-
-const guardOptions = option.optionsOf({
-  scope: option.name,
-  leaseMs: leaseMsOption,
-  doneTtlMs: doneTtlMsOption,
-  maxKeyBytes: v.optional(option.wholeNumber(1), DEFAULT_LIMITS.maxKeyBytes),
-  clock: clockOption,
-});

@@ -25,9 +25,10 @@ export type DeliveryReport = {
   readonly attempt: number;
   /** How long the handler ran, if it did. */
   readonly handlerMs: number | undefined;
-} & DeliveryEnd;
+} & Fate;
 
-export type DeliveryEnd =
+/** What is done with a delivery. */
+export type Fate =
   | { readonly type: "handled" }
   | { readonly type: "duplicate" }
   | { readonly type: "retried"; readonly delayMs: number; readonly error: unknown }
@@ -47,7 +48,7 @@ export type DeliveryEnd =
 /** A change in the worker or in its servers. */
 export type WorkerReport =
   /** The first report. `health` is the worker's own, and works before `startWorker` resolves. */
-  | { readonly type: "starting"; readonly health: () => Health; readonly state: () => WorkerState }
+  | { readonly type: "starting"; readonly health: () => Health }
   | { readonly type: "consuming" | "paused"; readonly queue: string }
   /** A handler is about to run. Its delivery's report will have a `handlerMs`. */
   | { readonly type: "started"; readonly queue: string; readonly eventId: string }
@@ -73,15 +74,12 @@ export interface Health {
   readonly ready: boolean;
   /** Why it is not ready. Empty when it is. */
   readonly reasons: readonly string[];
-}
-
-/** The facts behind {@link Health}, for a program to read. */
-export interface WorkerState {
+  /** True from the call of `stop()` on. */
   readonly stopping: boolean;
+  /** False while it waits for its store. */
   readonly storeUp: boolean;
   /** Every queue of the worker. One that is paused, or waits for the broker, is not consuming. */
   readonly queues: readonly { readonly queue: string; readonly consuming: boolean }[];
 }
 
-export type Dependency =
-  { readonly for: "store" } | { readonly for: "broker"; readonly queue: string };
+type Dependency = { readonly for: "store" } | { readonly for: "broker"; readonly queue: string };

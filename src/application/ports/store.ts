@@ -65,7 +65,7 @@ export interface KeyState {
 }
 
 /** The committed events that are not published yet. */
-export interface OutboxState {
+interface OutboxState {
   readonly waiting: number;
   /** Those among them that a relay has tried in vain, and why the oldest of these last failed. */
   readonly failing: number;

@@ -1,7 +1,7 @@
 import { delaysOf, type Schedule, WAIT_MS } from "../consumer/topology.ts";
 import { hasCode } from "../errors.ts";
-import type { DeliveryEnd } from "../ports/observer.ts";
-import { hopFor, MAX_DEFERRED_MS, RetryLater } from "./deferral.ts";
+import type { Fate } from "../ports/observer.ts";
+import { hopFor, MAX_DEFERRED_MS, RetryLater } from "./retry-later.ts";
 import type { History } from "./history.ts";
 
 /** What came of trying to run one delivery. */
@@ -23,9 +23,6 @@ export type Outcome =
   | { readonly kind: "crashed"; readonly error: unknown }
   /** The worker is stopping, or the broker has the message back. */
   | { readonly kind: "abandoned" };
-
-/** What is done with a delivery, which is also what observers are told. */
-export type Fate = DeliveryEnd;
 
 /** Past this many, the event is likely to be what brings the store down. */
 const MAX_INTERRUPTIONS = 10;

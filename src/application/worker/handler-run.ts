@@ -8,13 +8,13 @@ import type { Outage } from "../outage.ts";
 import { type Headers, NO_HEADERS, type OutgoingMessage } from "../ports/broker.ts";
 import type { Alarm } from "../ports/clock.ts";
 import type { Listed, Roster } from "../roster.ts";
-import { RunContext } from "./context.ts";
+import { RunContext } from "./run-context.ts";
 import type { Outcome } from "./fate.ts";
 import type { Job } from "./job.ts";
 import type { Runtime } from "./runtime.ts";
 
 /** What all the runs of one consumer share. */
-export interface RunSetting {
+export interface SharedByRuns {
   readonly consumer: Consumer;
   readonly runtime: Runtime;
   readonly finish: Finish<unknown>;
@@ -32,7 +32,7 @@ export class HandlerRun implements Listed {
   carried: Headers = NO_HEADERS;
   onCutOff: ((reason: OncehopError) => void) | undefined;
 
-  readonly #setting: RunSetting;
+  readonly #shared: SharedByRuns;
   #resolve!: (outcome: Outcome) => void;
   #timeout: Alarm | undefined;
   #startedAt: number | undefined;
@@ -40,8 +40,8 @@ export class HandlerRun implements Listed {
   #steps: Steps | undefined;
   #followUps: FollowUps | undefined;
 
-  constructor(setting: RunSetting, job: Job, lease: Lease) {
-    this.#setting = setting;
+  constructor(shared: SharedByRuns, job: Job, lease: Lease) {
+    this.#shared = shared;
     this.job = job;
     this.lease = lease;
   }
@@ -57,7 +57,7 @@ export class HandlerRun implements Listed {
       runClaimed(
         this.lease,
         () => this.#work(),
-        this.#setting.finish,
+        this.#shared.finish,
         () => this.#followUps && this.#dispatch(this.#followUps),
       ).then(
         () => this.#succeed(),
@@ -76,7 +76,7 @@ export class HandlerRun implements Listed {
 
   get steps(): Steps {
     this.#refuseIfEnded("context.step");
-    const { finish, consumer } = this.#setting;
+    const { finish, consumer } = this.#shared;
     return (this.#steps ??= new Steps(this.lease, finish, consumer.stepTtlMs));
   }
 
@@ -88,8 +88,8 @@ export class HandlerRun implements Listed {
   }
 
   async #work(): Promise<void> {
-    const { queue, timeoutMs } = this.#setting.consumer;
-    const { clock, report } = this.#setting.runtime;
+    const { queue, timeoutMs } = this.#shared.consumer;
+    const { clock, report } = this.#shared.runtime;
     const eventId = this.job.event.id;
     this.lease.onLost = () => report({ type: "lease-lost", queue, eventId });
     report({ type: "started", queue, eventId });
@@ -110,7 +110,7 @@ export class HandlerRun implements Listed {
   /** Calls the middleware from `depth` inward, and then the handler. */
   #invoke(context: RunContext, depth: number): unknown {
     const { handler, event } = this.job;
-    const middleware = this.#setting.runtime.middleware[depth];
+    const middleware = this.#shared.runtime.middleware[depth];
     if (!middleware) return handler.handle(event, context);
     return middleware(event, context, async () => {
       await this.#invoke(context, depth + 1);
@@ -119,7 +119,7 @@ export class HandlerRun implements Listed {
 
   /** Sends follow-ups, unless the store has an outbox. Gives those that are left for it to commit. */
   async #dispatch(followUps: FollowUps): Promise<OutgoingMessage[]> {
-    const { consumer, runtime, brokerOutage, finish } = this.#setting;
+    const { consumer, runtime, brokerOutage, finish } = this.#shared;
     const messages = await followUps.messages(this.carried);
     if (runtime.store.startRelay) return messages;
     const deadline = runtime.clock.now() + consumer.timeoutMs;
@@ -135,7 +135,7 @@ export class HandlerRun implements Listed {
 
   #fail(error: unknown): void {
     this.#stopTiming();
-    if (this.#setting.runtime.phase === "over") this.#resolve({ kind: "abandoned" });
+    if (this.#shared.runtime.phase === "over") this.#resolve({ kind: "abandoned" });
     else if (this.#startedAt === undefined) this.#resolve({ kind: "not-started" });
     else if (this.lease.lostToOutage) this.#resolve({ kind: "interrupted", error });
     else this.#resolve({ kind: "failed", error });
@@ -144,7 +144,7 @@ export class HandlerRun implements Listed {
   #stopTiming(): void {
     if (this.#startedAt === undefined) return;
     this.#timeout?.cancel();
-    this.job.handlerMs ??= this.#setting.runtime.clock.now() - this.#startedAt;
+    this.job.handlerMs ??= this.#shared.runtime.clock.now() - this.#startedAt;
   }
 
   #refuseIfEnded(caller: string): void {

@@ -1,6 +1,6 @@
 import type { Consumer } from "../consumer/consumer.ts";
 import type { Handler } from "../consumer/handler.ts";
-import { describeError, quote } from "../error-text.ts";
+import { describeError } from "../error-text.ts";
 import { OncehopError } from "../errors.ts";
 import type { ReceivedEvent } from "../events/event.ts";
 import { idFault, normalizeId } from "../events/id.ts";
@@ -8,7 +8,7 @@ import { readEvent } from "../events/read-event.ts";
 import { kindOf } from "../events/schema.ts";
 import { keyPrefix, storeKey } from "../guard/store-key.ts";
 import type { Delivery } from "../ports/broker.ts";
-import { matchesTopic } from "../topic.ts";
+import { dispatch } from "./dispatch.ts";
 import type { History } from "./history.ts";
 
 /** A delivery that has been understood, and the handler that it is for. */
@@ -23,10 +23,10 @@ export interface Job {
   handlerMs: number | undefined;
 }
 
-/** Rejects with `INVALID_MESSAGE` if no attempt at the delivery could ever succeed. */
-export type JobReader = (delivery: Delivery, history: History) => Promise<Job>;
-
-export function jobReader(consumer: Consumer): JobReader {
+/** The reader rejects with `INVALID_MESSAGE` if no attempt at a delivery could ever succeed. */
+export function jobReader(
+  consumer: Consumer,
+): (delivery: Delivery, history: History) => Promise<Job> {
   const routes = consumer.handlers.map((handler) => ({
     handler,
     prefix: keyPrefix(consumer.queue, handler.key && handler.event.name),
@@ -40,39 +40,6 @@ export function jobReader(consumer: Consumer): JobReader {
     const keyInStore = storeKey(prefix, key);
     return { delivery, history, handler, event, key, storeKey: keyInStore, handlerMs: undefined };
   };
-}
-
-/** The position of the handler for a message: by its AMQP type, or else by its original route. */
-function dispatch({ handlers }: Consumer, type: string | undefined, route: History): number {
-  const { exchange, routingKey } = route;
-  const isOnRoute = ({ event }: Handler): boolean => event.exchange?.name === exchange;
-  // A message may have come through an exchange that no handler names. Then all are candidates.
-  const anyWillDo = Boolean(type) || !handlers.some(isOnRoute);
-  const matching = (test: (handler: Handler) => boolean): number[] =>
-    handlers.flatMap((each, index) =>
-      (anyWillDo || isOnRoute(each)) && test(each) ? [index] : [],
-    );
-
-  let found = matching(({ event }) =>
-    type ? event.name === type : event.routingKey === routingKey,
-  );
-  if (!type && found.length === 0) {
-    found = matching((each) =>
-      each.event.exchange?.type === "fanout"
-        ? isOnRoute(each)
-        : each.bindings.some((key) => matchesTopic(key, routingKey)),
-    );
-  }
-  if (found.length === 1) return found[0]!;
-
-  const what = type ? `the type ${quote(type)}` : `the routing key ${quote(routingKey)}`;
-  const known = handlers.map(({ event }) => event.name).join(", ");
-  throw new OncehopError(
-    "INVALID_MESSAGE",
-    found.length === 0
-      ? `no handler takes ${what}; this queue handles ${known}`
-      : `several handlers take ${what}; the producer must set the AMQP type to one of ${known}`,
-  );
 }
 
 function businessKey(handler: Handler, event: ReceivedEvent<unknown>): string {

@@ -5,8 +5,9 @@ import { hasCode } from "../errors.ts";
 import { HEADER, headerWeight, OUR_HEADER_PREFIX } from "../headers.ts";
 import type { Outage } from "../outage.ts";
 import type { Delivery, HeaderChanges } from "../ports/broker.ts";
-import type { Fate } from "./fate.ts";
-import { type History, parkedHeaders, type Parking, retryHeaders } from "./history.ts";
+import type { Fate } from "../ports/observer.ts";
+import { parkedHeaders, type Parking, retryHeaders } from "./copy-headers.ts";
+import type { History } from "./history.ts";
 import type { Runtime } from "./runtime.ts";
 
 type Move = Extract<Fate, { type: "retried" | "postponed" | "parked" }>;

@@ -5,13 +5,13 @@ import type { Outage } from "../outage.ts";
 import { sleep } from "../ports/clock.ts";
 import type { Claim } from "../ports/store.ts";
 import { Roster } from "../roster.ts";
-import { Quarantine } from "./crashes.ts";
-import { MAX_DEFERRED_MS } from "./deferral.ts";
+import { Quarantine } from "./quarantine.ts";
+import { MAX_DEFERRED_MS } from "./retry-later.ts";
 import type { Outcome } from "./fate.ts";
-import { HandlerRun, type RunSetting } from "./handler-run.ts";
+import { HandlerRun, type SharedByRuns } from "./handler-run.ts";
 import type { Job } from "./job.ts";
 import { isStopping, type Runtime } from "./runtime.ts";
-import { Turns } from "./turns.ts";
+import { Turns } from "../turns.ts";
 
 /** A duplicate often arrives while the original is running, and that is usually soon over. */
 const LOOK_AGAIN_MS = [5, 20, 75, 200, 300, 400];
@@ -19,7 +19,7 @@ const LOOK_AGAIN_MS = [5, 20, 75, 200, 300, 400];
 /** Takes one consumer's jobs through the guard: claim, wait for a turn, run the handler. */
 export class Runner {
   readonly quarantine: Quarantine;
-  readonly #setting: RunSetting;
+  readonly #shared: SharedByRuns;
   // The broker's prefetch is not enough: handlers outlive a lost connection.
   readonly #turns: Turns;
   readonly #running = new Roster<HandlerRun>();
@@ -31,14 +31,14 @@ export class Runner {
       outage: runtime.storeOutage,
       giveUp: () => runtime.phase === "over",
     };
-    this.#setting = { consumer, runtime, finish, brokerOutage };
+    this.#shared = { consumer, runtime, finish, brokerOutage };
     this.#turns = new Turns(consumer.prefetch);
     this.quarantine = new Quarantine(runtime, consumer.queue, this.#turns, consumer.prefetch);
   }
 
   /** Rejects with `CRASHED`, or with the store's error once the worker stops waiting for it. */
   async run(job: Job): Promise<Outcome> {
-    const { runtime, consumer } = this.#setting;
+    const { runtime, consumer } = this.#shared;
     const { delivery, history, storeKey } = job;
     const waitMs = history.notBefore && history.notBefore - runtime.clock.epochMs();
     if (waitMs > 0 && waitMs <= MAX_DEFERRED_MS) return { kind: "early", waitMs };
@@ -74,7 +74,7 @@ export class Runner {
   }
 
   #claim({ delivery }: Job, lease: Lease): Promise<Claim["state"]> {
-    const { runtime } = this.#setting;
+    const { runtime } = this.#shared;
     return runtime.storeOutage.retry(
       () => lease.claim(),
       () => !delivery.live || isStopping(runtime),
@@ -83,8 +83,8 @@ export class Runner {
 
   /** Never rejects. */
   #runHandler(job: Job, lease: Lease): Promise<Outcome> {
-    const isWanted = job.delivery.live && this.#setting.runtime.phase !== "over";
-    if (isWanted) return new HandlerRun(this.#setting, job, lease).start(this.#running);
+    const isWanted = job.delivery.live && this.#shared.runtime.phase !== "over";
+    if (isWanted) return new HandlerRun(this.#shared, job, lease).start(this.#running);
     return lease.release().then(() => ({ kind: "abandoned" }));
   }
 }

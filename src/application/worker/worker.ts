@@ -2,15 +2,16 @@ import * as v from "valibot";
 import type { Consumer } from "../consumer/consumer.ts";
 import { findClash } from "../consumer/contradictions.ts";
 import { describeError } from "../error-text.ts";
-import { clockOption, storeOption } from "../guard/guard.ts";
+import { clockOption, storeOption } from "../guard/guard-options.ts";
 import * as option from "../options.ts";
 import { Outage } from "../outage.ts";
 import type { Broker } from "../ports/broker.ts";
 import { type Clock, within } from "../ports/clock.ts";
-import type { Health, Observer, WorkerState } from "../ports/observer.ts";
+import type { Health, Observer } from "../ports/observer.ts";
 import type { IdempotencyStore, Relay } from "../ports/store.ts";
 import { observedPublish, reportTo } from "../reporting.ts";
-import { isStopping, type Middleware, type Runtime } from "./runtime.ts";
+import type { Middleware } from "./middleware.ts";
+import { isStopping, type Runtime } from "./runtime.ts";
 import { StoreWatch } from "./store-watch.ts";
 import { Subscriber } from "./subscriber.ts";
 
@@ -82,7 +83,12 @@ export async function startWorker<Tx>(options: WorkerOptions<Tx>): Promise<Worke
     up: () => report({ type: "recovered", for: "store" }),
   });
   const runtime: Runtime = {
-    ...{ broker, store, storeOutage, clock, middleware, report },
+    broker,
+    store,
+    storeOutage,
+    clock,
+    middleware,
+    report,
     publish: observedPublish(broker, report),
     phase: "starting",
   };
@@ -115,15 +121,12 @@ export async function startWorker<Tx>(options: WorkerOptions<Tx>): Promise<Worke
   }
 
   function health(): Health {
-    if (isStopping(runtime)) return { ready: false, reasons: ["stopping"] };
-    const reasons = subscribers.flatMap(({ problem }) => problem ?? []);
-    if (storeOutage.error) reasons.push(`store: ${describeError(storeOutage.error).message}`);
-    return { ready: reasons.length === 0, reasons };
-  }
-
-  function state(): WorkerState {
+    const stopping = isStopping(runtime);
+    const problems = subscribers.flatMap(({ problem }) => problem ?? []);
+    if (storeOutage.error) problems.push(`store: ${describeError(storeOutage.error).message}`);
+    const reasons = stopping ? ["stopping"] : problems;
     const queues = subscribers.map(({ queue, problem }) => ({ queue, consuming: !problem }));
-    return { stopping: isStopping(runtime), storeUp: !storeOutage.error, queues };
+    return { ready: reasons.length === 0, reasons, stopping, storeUp: !storeOutage.error, queues };
   }
 
   async function forEach(queue: string | undefined, act: "pause" | "resume"): Promise<void> {
@@ -143,7 +146,7 @@ export async function startWorker<Tx>(options: WorkerOptions<Tx>): Promise<Worke
     void stop();
   }
 
-  report({ type: "starting", health, state });
+  report({ type: "starting", health });
   try {
     await new Promise((resolve, reject) => {
       cancelStart = reject;

@@ -1,5 +1,5 @@
 import type { OncehopError } from "../../application/errors.ts";
-import { ALL_REMOVED, freshHeaders } from "../../application/worker/history.ts";
+import { ALL_REMOVED, freshHeaders } from "../../application/worker/copy-headers.ts";
 import { EXIT } from "../../infrastructure/command.ts";
 import type { Answer } from "../answer.ts";
 import type { Context } from "../context.ts";

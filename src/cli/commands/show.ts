@@ -19,8 +19,14 @@ export async function show(context: Context): Promise<Answer> {
   const { messageId, type, contentType, contentEncoding, correlationId, timestamp } = delivery;
   const fields = {
     ...facts,
-    ...{ exchange: history.exchange, routingKey: history.routingKey },
-    ...{ messageId, type, contentType, contentEncoding, correlationId, timestamp },
+    exchange: history.exchange,
+    routingKey: history.routingKey,
+    messageId,
+    type,
+    contentType,
+    contentEncoding,
+    correlationId,
+    timestamp,
   };
   const { [HEADER.errorStack]: stack, ...headers } = delivery.headers;
   const text = bodyAsText(delivery);

@@ -2,7 +2,7 @@ import type { Context } from "../context.ts";
 import { matcher, type ParkedMessage } from "./parked-message.ts";
 import { type Extent, scan } from "./scan.ts";
 
-export interface Search extends Extent {
+interface Search extends Extent {
   /** The most recently parked one. */
   readonly message: ParkedMessage | undefined;
   readonly matches: number;

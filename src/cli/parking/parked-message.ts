@@ -69,7 +69,7 @@ export function parkedReader(consumer: Consumer): (delivery: Delivery) => Promis
 }
 
 /** Messages must match each filter that is given. */
-export interface Filter {
+interface Filter {
   readonly id?: readonly string[] | undefined;
   readonly reason?: string | undefined;
   readonly error?: string | undefined;

@@ -16,7 +16,7 @@ const FIRST_BATCH = 16;
 const MAX_BATCH = 1000;
 const MAX_BATCH_BYTES = 32 * 2 ** 20;
 
-export interface Visitor {
+interface Visitor {
   /** The most messages to visit. Those parked after the scan began are never among them. */
   readonly limit: number;
   /** `remove` acknowledges a message. The others go back to their places. */

@@ -9,7 +9,7 @@ import { scan } from "./scan.ts";
 
 const MAX_AT_ONCE = 250;
 
-export interface Sweep {
+interface Sweep {
   /** How many messages were parked at the start. */
   total: number;
   /** How many were removed, or with --dry-run would be. */

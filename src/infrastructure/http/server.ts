@@ -10,7 +10,7 @@ export interface Address {
   readonly port: number | undefined;
 }
 
-export interface HttpServer {
+interface HttpServer {
   readonly url: string;
   /** Drops open connections too, so that a scraper's keep-alive holds nothing up. */
   close(): Promise<void>;

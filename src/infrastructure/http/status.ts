@@ -2,7 +2,7 @@ import * as v from "valibot";
 import * as option from "../../application/options.ts";
 import type { Observer } from "../../application/ports/observer.ts";
 import { printable } from "../logging/terminal.ts";
-import { type KnownWorker, withWorker } from "./known-workers.ts";
+import { type KnownWorker, withWorker } from "../known-workers.ts";
 
 /** What answers probes and scrapes. */
 export interface StatusEndpoints {

@@ -1,5 +1,5 @@
 import { context as contexts, ROOT_CONTEXT, trace } from "@opentelemetry/api";
-import type { Middleware } from "../../application/worker/runtime.ts";
+import type { Middleware } from "../../application/worker/middleware.ts";
 import { contextIn, headersFor, markFailed, startSpan } from "./spans.ts";
 
 /**

@@ -1,7 +1,7 @@
 import { ignore, OncehopError } from "../../application/errors.ts";
 import type { OutgoingMessage } from "../../application/ports/broker.ts";
 import type { Claim, Rollback, Ticket } from "../../application/ports/store.ts";
-import type { Turns } from "../../application/worker/turns.ts";
+import type { Turns } from "../../application/turns.ts";
 import { type Database, explain, statementErrorCode } from "./database.ts";
 import { assertFit, FITNESS } from "./fitness.ts";
 import { insertIntoOutbox } from "./outbox.ts";

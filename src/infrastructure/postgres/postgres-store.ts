@@ -5,7 +5,7 @@ import * as option from "../../application/options.ts";
 import type { Sink } from "../../application/ports/broker.ts";
 import type { Observer } from "../../application/ports/observer.ts";
 import type { IdempotencyStore, Relay } from "../../application/ports/store.ts";
-import { Turns } from "../../application/worker/turns.ts";
+import { Turns } from "../../application/turns.ts";
 import { defaultObserver } from "../logging/default-observer.ts";
 import { Claims } from "./claims.ts";
 import { Database } from "./database.ts";

@@ -45,7 +45,7 @@ function definitions(tally: Tally): Definition[] {
   const valuePerQueue = (read: (counts: QueueTally) => number) =>
     perQueue((counts, labels) => [{ labels, value: read(counts) }]);
   // Asked of the workers, not pieced together from reports: a wait can end with no "recovered".
-  const states = () => tally.workers.map(({ state }) => state());
+  const states = () => tally.workers.map(({ health }) => health());
 
   return [
     [

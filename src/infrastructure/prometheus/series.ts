@@ -21,7 +21,9 @@ export function register(
   read: () => Sample[],
 ): void {
   const metric = {
-    ...{ name, help, type },
+    name,
+    help,
+    type,
     async get() {
       const values = read().map(({ labels, value, suffix }) => {
         return { labels, value, metricName: suffix && name + suffix };

@@ -5,7 +5,7 @@ import type {
   PostponeReason,
   Report,
 } from "../../application/ports/observer.ts";
-import { type KnownWorker, withWorker } from "../http/known-workers.ts";
+import { type KnownWorker, withWorker } from "../known-workers.ts";
 import { Histogram } from "./series.ts";
 
 // Every count exists from the start, at zero: Prometheus sees no increase in a series that is born
@@ -52,8 +52,13 @@ export class QueueTally {
 export class Tally {
   readonly queues = new Map<string, QueueTally>();
   readonly publishes = {
-    ...{ confirmed: 0, unconfirmed: 0, unroutable: 0, queue_full: 0 },
-    ...{ overloaded: 0, too_large: 0, other: 0 },
+    confirmed: 0,
+    unconfirmed: 0,
+    unroutable: 0,
+    queue_full: 0,
+    overloaded: 0,
+    too_large: 0,
+    other: 0,
   };
   outboxFailures = 0;
   workers: KnownWorker[] = [];
@@ -73,7 +78,7 @@ export class Tally {
         return void this.outboxFailures++;
       case "starting":
         this.workers = withWorker(this.workers, report);
-        for (const { queue } of report.state().queues) this.#of(queue);
+        for (const { queue } of report.health().queues) this.#of(queue);
     }
   }
 

@@ -7,7 +7,7 @@ import { type BrokerFailure, REPLY } from "./failure.ts";
 const NO_DELIVERY_LIMIT = 2_147_483_647n;
 
 /** A queue's arguments. They are a stored format: a queue cannot be declared again with others. */
-export function argumentsOf(queue: Queue): Record<string, string | bigint | boolean | undefined> {
+function argumentsOf(queue: Queue): Record<string, string | bigint | boolean | undefined> {
   const quorum = queue.type === "quorum";
   const deadLetters = queue.deadLetterTo !== undefined;
   // As numbers, the client library would wrap those from 2^31 to 2^32.

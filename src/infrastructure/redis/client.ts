@@ -13,7 +13,12 @@ export function createClient(url: string, timeoutMs: number, certificates?: Cert
     throw invalidOptions("redisStore", fault);
   }
   const options = {
-    ...{ host, port, username, password, db, family },
+    host,
+    port,
+    username,
+    password,
+    db,
+    family,
     tls: tls ? { ...certificates, servername: isIP(host) ? undefined : host } : undefined,
     protocol: 2,
     lazyConnect: true,

@@ -233,7 +233,8 @@ onBothPlatforms("the fate of a delivery", (adapters) => {
     await rig.publish(2, { id: "second" });
     await started.opened;
     const stopped = worker.stop();
-    assert.deepEqual(worker.health(), { ready: false, reasons: ["stopping"] });
+    const { ready, reasons, stopping: isStopping } = worker.health();
+    assert.deepEqual([ready, reasons, isStopping], [false, ["stopping"], true]);
     finish.open();
     await stopped;
     assert.equal(rig.of("stopped")[0].drained, true);

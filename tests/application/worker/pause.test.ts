@@ -21,7 +21,8 @@ onBothPlatforms("pause and resume", (adapters) => {
     await until("it runs", () => runs.length === 1);
 
     await worker.pause(rig.queue);
-    assert.deepEqual(worker.health(), { ready: false, reasons: [`${rig.queue}: paused`] });
+    const { ready, reasons } = worker.health();
+    assert.deepEqual([ready, reasons], [false, [`${rig.queue}: paused`]]);
     await rig.publish(2, { id: "waits" });
     await createPublisher(rig.broker, Other).publish({}, { id: "other" });
     held.open();

@@ -39,7 +39,13 @@ describe("a store outage", () => {
     await rig.publish(1);
     await rig.publish(2);
     await rig.pass(600_000);
-    assert.deepEqual(worker.health(), { ready: false, reasons: ["store: no route"] });
+    assert.deepEqual(worker.health(), {
+      ready: false,
+      reasons: ["store: no route"],
+      stopping: false,
+      storeUp: false,
+      queues: [{ queue: rig.queue, consuming: true }],
+    });
     assert.deepEqual([rig.fates(), rig.of("waiting").length], [[], 1]);
     rig.down.clear();
     await rig.pass(2000);

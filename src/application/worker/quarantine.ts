@@ -3,7 +3,7 @@ import { ignore, OncehopError } from "../errors.ts";
 import { keyPrefix } from "../guard/store-key.ts";
 import type { Delivery } from "../ports/broker.ts";
 import { isStopping, type Runtime } from "./runtime.ts";
-import { Turns } from "./turns.ts";
+import { Turns } from "../turns.ts";
 
 // A crash interrupts every prefetched message, so the broker's delivery count cannot tell the
 // culprit from its neighbours. The store counts the runs of a suspect that never ended instead.

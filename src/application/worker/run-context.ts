@@ -3,7 +3,7 @@ import { refuseInsideStep } from "../effects/inside-step.ts";
 import type { OncehopError } from "../errors.ts";
 import type { Headers } from "../ports/broker.ts";
 import type { HandlerRun } from "./handler-run.ts";
-import type { MiddlewareContext } from "./runtime.ts";
+import type { MiddlewareContext } from "./middleware.ts";
 
 /** A handler's view of its run. Whatever costs something is a getter, paid for only when read. */
 export class RunContext implements MiddlewareContext {
