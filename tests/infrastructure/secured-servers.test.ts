@@ -12,7 +12,7 @@ import { rabbitmq } from "../../src/infrastructure/rabbitmq/index.ts";
 import { redisStore } from "../../src/infrastructure/redis/index.ts";
 import { loadSettings } from "../../src/infrastructure/settings/settings.ts";
 import { createRig } from "../support/rig.ts";
-import { makeCertificates, PASSPHRASE } from "./certificates.ts";
+import { makeCertificates, PASSPHRASE } from "../support/certificates.ts";
 
 const PASSWORD = "p#@:/%hunter2";
 const LOGIN = `app:${encodeURIComponent(PASSWORD)}`;

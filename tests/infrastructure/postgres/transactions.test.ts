@@ -12,7 +12,7 @@ import { needsPostgres, postgresUrl } from "../../support/servers.ts";
 import { gate, until } from "../../support/until.ts";
 
 describe("postgresStore conforms", needsPostgres, () => {
-  for (const { name, run } of storeConformance(() => ownPostgresStore())) test(name, run);
+  for (const each of storeConformance(() => ownPostgresStore())) test(each.name, () => each.run());
 });
 
 describe("a claim's transaction", needsPostgres, () => {
@@ -48,6 +48,14 @@ describe("a claim's transaction", needsPostgres, () => {
     await Promise.all([rig.publish(1, { id: "e" }), rig.publish(1, { id: "e" })]);
     await rig.seen("duplicate", 2);
     assert.deepEqual(await rig.rows(), [2]);
+  });
+
+  it("commits none of the handler's writes when the marker cannot be written", async (rig) => {
+    await admin.query(`ALTER TABLE ${rig.store.schema}.done ADD CHECK (false)`);
+    await rig.start({ handle: (_, context) => rig.write(context) });
+    await rig.publish(1);
+    const [{ error }] = await rig.seen("parked");
+    assert.deepEqual([error.code, await rig.rows()], ["ROLLED_BACK", []]);
   });
 
   it("treats a swallowed SQL error as a failed attempt, and names it", async (rig) => {

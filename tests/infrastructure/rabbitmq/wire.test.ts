@@ -2,10 +2,13 @@ import assert from "node:assert/strict";
 import { Buffer } from "node:buffer";
 import { test } from "node:test";
 import fc from "fast-check";
-import { readTable } from "../../src/infrastructure/rabbitmq/wire/field-table.ts";
-import { frameReader, writePublish } from "../../src/infrastructure/rabbitmq/wire/frames.ts";
-import { Inbound } from "../../src/infrastructure/rabbitmq/wire/inbound.ts";
-import { copyProperties, propertiesOf } from "../../src/infrastructure/rabbitmq/wire/properties.ts";
+import { readTable } from "../../../src/infrastructure/rabbitmq/wire/field-table.ts";
+import { frameReader, writePublish } from "../../../src/infrastructure/rabbitmq/wire/frames.ts";
+import { Inbound } from "../../../src/infrastructure/rabbitmq/wire/inbound.ts";
+import {
+  copyProperties,
+  propertiesOf,
+} from "../../../src/infrastructure/rabbitmq/wire/properties.ts";
 import {
   field,
   hex,
@@ -16,7 +19,7 @@ import {
   table,
   text,
   typed,
-} from "../support/raw-amqp.ts";
+} from "../../support/raw-amqp.ts";
 
 const SEEDED = { seed: 20270102, numRuns: 200 };
 const bytes = (min, max = min) =>

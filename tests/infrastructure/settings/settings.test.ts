@@ -3,17 +3,17 @@ import { Buffer } from "node:buffer";
 import { readFileSync } from "node:fs";
 import { describe, test } from "node:test";
 import fc from "fast-check";
-import { importantMessages } from "../../src/consumers/important-messages.ts";
-import { createLogger } from "../../src/index.ts";
-import { parseEndpoint } from "../../src/infrastructure/rabbitmq/endpoint.ts";
-import { parseRedisUrl } from "../../src/infrastructure/redis/url.ts";
-import { parseDuration } from "../../src/infrastructure/settings/duration.ts";
-import { parseEnvFile } from "../../src/infrastructure/settings/environment.ts";
-import { loadSettings } from "../../src/infrastructure/settings/settings.ts";
+import { importantMessages } from "../../../src/consumers/important-messages.ts";
+import { createLogger } from "../../../src/index.ts";
+import { parseEndpoint } from "../../../src/infrastructure/rabbitmq/endpoint.ts";
+import { parseRedisUrl } from "../../../src/infrastructure/redis/url.ts";
+import { parseDuration } from "../../../src/infrastructure/settings/duration.ts";
+import { parseEnvFile } from "../../../src/infrastructure/settings/environment.ts";
+import { loadSettings } from "../../../src/infrastructure/settings/settings.ts";
 
 const SEEDED = { seed: 20270102, numRuns: 300 };
 const parse = (text) => parseEnvFile(Buffer.from(text));
-const projectFile = (path) => readFileSync(new URL(`../../${path}`, import.meta.url), "utf8");
+const projectFile = (path) => readFileSync(new URL(`../../../${path}`, import.meta.url), "utf8");
 
 function refusalOf(environment) {
   try {

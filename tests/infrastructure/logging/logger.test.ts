@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { createLogger } from "../../src/index.ts";
+import { createLogger } from "../../../src/index.ts";
 
 function capture({ isTTY = false, ...options }: any = {}) {
   const lines: string[] = [];

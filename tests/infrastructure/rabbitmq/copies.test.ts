@@ -1,9 +1,9 @@
 import assert from "node:assert/strict";
 import { Buffer } from "node:buffer";
 import { describe, test } from "node:test";
-import { field, hex, long, short, table, text, typed, withRaw } from "../support/raw-amqp.ts";
-import { onServers, withRig } from "../support/rig.ts";
-import { needsServers, rabbitmqUrl } from "../support/servers.ts";
+import { field, hex, long, short, table, text, typed, withRaw } from "../../support/raw-amqp.ts";
+import { onServers, withRig } from "../../support/rig.ts";
+import { needsServers, rabbitmqUrl } from "../../support/servers.ts";
 
 const BODY = '{"event_id": "e-1", "created_at": "2027-01-02T09:30:00Z", "payload": {"n": 1}}';
 

@@ -5,10 +5,10 @@ import { connect } from "node:net";
 import { describe, test } from "node:test";
 import ts from "typescript";
 import * as v from "valibot";
-import { defineEvent, statusEndpoints } from "../../src/index.ts";
-import { serve } from "../../src/infrastructure/http/server.ts";
-import { inMemory, withRig } from "../support/rig.ts";
-import { until } from "../support/until.ts";
+import { defineEvent, statusEndpoints } from "../../../src/index.ts";
+import { serve } from "../../../src/infrastructure/http/server.ts";
+import { inMemory, withRig } from "../../support/rig.ts";
+import { until } from "../../support/until.ts";
 
 const request = (status, path, method = "GET") =>
   status.fetch(new Request(`http://worker${path}`, { method }));
@@ -102,7 +102,7 @@ test("the server outlives bad requests and a failing scrape, and closes past an 
 });
 
 test("the main entry imports neither node:http nor a metrics or tracing library", () => {
-  const reached = new Set([new URL("../../src/index.ts", import.meta.url).href]);
+  const reached = new Set([new URL("../../../src/index.ts", import.meta.url).href]);
   for (const file of reached) {
     if (!file.startsWith("file:")) continue;
     for (const { fileName } of ts.preProcessFile(readFileSync(new URL(file), "utf8"))
@@ -115,7 +115,7 @@ test("the main entry imports neither node:http nor a metrics or tracing library"
 });
 
 test("the Kubernetes example probes what is served, and outwaits the drain", async () => {
-  const read = (path) => readFileSync(new URL(`../../${path}`, import.meta.url), "utf8");
+  const read = (path) => readFileSync(new URL(`../../../${path}`, import.meta.url), "utf8");
   const manifest = read("deploy/kubernetes/worker.yaml");
   const valueOf = (pattern) => pattern.exec(manifest)[1];
   const status = statusEndpoints();

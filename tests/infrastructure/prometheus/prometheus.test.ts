@@ -5,16 +5,16 @@ import { delimiter, join } from "node:path";
 import { describe, test } from "node:test";
 import { fileURLToPath } from "node:url";
 import { Counter, Registry } from "prom-client";
-import { createPublisher, defineEvent, PermanentError, RetryLater } from "../../src/index.ts";
-import { prometheusMetrics } from "../../src/infrastructure/prometheus/index.ts";
-import { rabbitmq } from "../../src/infrastructure/rabbitmq/index.ts";
-import { onPostgres } from "../support/postgres.ts";
-import { startProxy } from "../support/proxy.ts";
-import { inMemory, withRig } from "../support/rig.ts";
-import { needsPostgres, needsRabbitmq, rabbitmqUrl } from "../support/servers.ts";
-import { gate, until } from "../support/until.ts";
+import { createPublisher, defineEvent, PermanentError, RetryLater } from "../../../src/index.ts";
+import { prometheusMetrics } from "../../../src/infrastructure/prometheus/index.ts";
+import { rabbitmq } from "../../../src/infrastructure/rabbitmq/index.ts";
+import { onPostgres } from "../../support/postgres.ts";
+import { startProxy } from "../../support/proxy.ts";
+import { inMemory, withRig } from "../../support/rig.ts";
+import { needsPostgres, needsRabbitmq, rabbitmqUrl } from "../../support/servers.ts";
+import { gate, until } from "../../support/until.ts";
 
-const pathOf = (name) => fileURLToPath(new URL(`../../${name}`, import.meta.url));
+const pathOf = (name) => fileURLToPath(new URL(`../../../${name}`, import.meta.url));
 const RULES = pathOf("deploy/prometheus/alerts.yml");
 
 /** Starts the rig's worker with metrics. A series is named without its prefix and its queue. */

@@ -2,13 +2,13 @@ import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
 import { describe, test } from "node:test";
 import { AMQPClient } from "@cloudamqp/amqp-client";
-import { declareTopology, memoryStore } from "../../src/index.ts";
-import { rabbitmq } from "../../src/infrastructure/rabbitmq/index.ts";
-import { startProxy } from "../support/proxy.ts";
-import { hex, short, typed, withRaw } from "../support/raw-amqp.ts";
-import { createRig } from "../support/rig.ts";
-import { needsRabbitmq, rabbitmqUrl } from "../support/servers.ts";
-import { uniqueName, until } from "../support/until.ts";
+import { declareTopology, memoryStore } from "../../../src/index.ts";
+import { rabbitmq } from "../../../src/infrastructure/rabbitmq/index.ts";
+import { startProxy } from "../../support/proxy.ts";
+import { hex, short, typed, withRaw } from "../../support/raw-amqp.ts";
+import { createRig } from "../../support/rig.ts";
+import { needsRabbitmq, rabbitmqUrl } from "../../support/servers.ts";
+import { uniqueName, until } from "../../support/until.ts";
 
 /** Gives `body` a rig behind a proxy. It has published once, so its channel is open. */
 const withPublisher = (options, body) => async () => {

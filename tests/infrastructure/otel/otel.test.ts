@@ -11,12 +11,12 @@ import {
   SimpleSpanProcessor,
 } from "@opentelemetry/sdk-trace-base";
 import * as v from "valibot";
-import { createPublisher, defineEvent } from "../../src/index.ts";
-import { traced, tracingMiddleware } from "../../src/infrastructure/otel/index.ts";
-import { onEveryStore, onPostgres } from "../support/postgres.ts";
-import { inMemory, withRig } from "../support/rig.ts";
-import { needsPostgres } from "../support/servers.ts";
-import { gate, until } from "../support/until.ts";
+import { createPublisher, defineEvent } from "../../../src/index.ts";
+import { traced, tracingMiddleware } from "../../../src/infrastructure/otel/index.ts";
+import { onEveryStore, onPostgres } from "../../support/postgres.ts";
+import { inMemory, withRig } from "../../support/rig.ts";
+import { needsPostgres } from "../../support/servers.ts";
+import { gate, until } from "../../support/until.ts";
 
 const exporter = new InMemorySpanExporter();
 const spanProcessors = [new SimpleSpanProcessor(exporter)];

@@ -1,0 +1,69 @@
+import assert from "node:assert/strict";
+import { describe, test } from "node:test";
+import * as v from "valibot";
+import { defineEvent } from "../../../src/index.ts";
+import { gate } from "../../support/until.ts";
+import { virtualRig } from "../../support/virtual-time.ts";
+
+describe("a suspect", () => {
+  /** Leaves the store and the message as `crashes` deaths during its runs would have. */
+  async function sendSuspect(rig, id, crashes) {
+    await rig.store.notes.set(`${rig.queue}:${id}`, "crashes", String(crashes), 3_600_000);
+    await rig.send({ event_id: id, payload: { n: 0 } }, { headers: { "x-oncehop-suspect": true } });
+  }
+  const countOf = (rig, id) => rig.store.notes.get(`${rig.queue}:${id}`, "crashes");
+
+  test("runs alone after one crash, is counted only as it starts, and is cleared after", async () => {
+    const rig = virtualRig();
+    const gates = { before: gate(), suspect: gate(), after: gate() };
+    const started: string[] = [];
+    await rig.start({ handle: ({ id }) => started.push(id) && gates[id].opened });
+    await rig.publish(1, { id: "before" });
+    await sendSuspect(rig, "suspect", 1);
+    await rig.pass(100);
+    await rig.publish(1, { id: "after" });
+    await rig.pass(5000);
+    assert.deepEqual([started, await countOf(rig, "suspect")], [["before"], "1"]);
+    gates.before.open();
+    await rig.pass(5000);
+    assert.deepEqual([started, await countOf(rig, "suspect")], [["before", "suspect"], "2"]);
+    gates.suspect.open();
+    await rig.pass(0);
+    assert.deepEqual([started.at(-1), await countOf(rig, "suspect")], ["after", undefined]);
+  });
+
+  test("is parked after three, with a clean slate for a replay", async () => {
+    const rig = virtualRig();
+    await rig.start({ handle: assert.fail });
+    await sendSuspect(rig, "poison", 3);
+    await rig.pass(0);
+    const [{ headers }] = rig.broker.peek(`${rig.queue}.parked`);
+    assert.equal(headers["x-oncehop-reason"], "crashed");
+    assert.deepEqual(
+      [headers["x-oncehop-suspect"], await countOf(rig, "poison")],
+      [undefined, undefined],
+    );
+  });
+
+  test("whose reading never ends is counted too, and parked unread after three", async () => {
+    const rig = virtualRig();
+    let reads = 0;
+    // Stands for a death in the middle of reading: redelivered, with its count never cleared.
+    const die = () => (reads++, rig.broker.disconnect(), true);
+    const store = { ...rig.store, notes: { ...rig.store.notes, delete: () => Promise.resolve() } };
+    const event = defineEvent({ routingKey: rig.queue, payload: v.custom(die) });
+    await rig.start({ event, handle: assert.fail }, { store });
+    await rig.send({ event_id: "e", payload: 1 });
+    await rig.pass(5000);
+    assert.deepEqual([reads, rig.of("parked")[0].reason], [4, "crashed"]);
+  });
+
+  test("is cleared by the shutdown deadline, which is no crash", async () => {
+    const rig = virtualRig();
+    const worker = await rig.start({ handle: () => gate().opened });
+    await sendSuspect(rig, "slow", 2);
+    await rig.pass(0);
+    await Promise.all([worker.stop(), rig.pass(6000)]);
+    assert.equal(await countOf(rig, "slow"), undefined);
+  });
+});
