@@ -26,7 +26,9 @@ describe("the reference", () => {
   test("lists the error codes", () => assertLists("ErrorCode", named("ErrorCode").literals()));
   test("lists the reports", () => assertLists("Report", named("Report").literals("type")));
 
-  const tabled = names.filter(({ name, isOptions }) => isOptions || name === "HandlerContext");
+  const tabled = names.filter(
+    ({ name, isOptions }) => isOptions || /^(Handler|Middleware)Context$|^Health$/.test(name),
+  );
   for (const { name, members } of tabled) {
     const own = members.map((member) => member.name);
     test(`lists the members of ${name}`, () => assertLists(name, own));
