@@ -26,6 +26,11 @@ export function describeError(error: unknown): ErrorText {
   }
 }
 
+/** What to ask someone whose server turned a connection away, or cannot be found. */
+export function reachHint(message: string): string {
+  return /ECONNREFUSED|ENOTFOUND/.test(message) ? " (is it running, and is the URL right?)" : "";
+}
+
 export function truncate(text: string, length: number): string {
   if (text.length <= length) return text;
   return `${text.slice(0, length - 1).replace(/\p{Surrogate}$/u, "")}…`;

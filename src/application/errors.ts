@@ -22,6 +22,8 @@ export type ErrorCode =
   | "UNCONFIRMED"
   | "UNROUTABLE";
 
+const BRAND = Symbol.for("oncehop.error");
+
 /** Every error that oncehop raises. Branch on `code`; the message is for people. */
 export class OncehopError extends Error {
   override name = "OncehopError";
@@ -34,6 +36,13 @@ export class OncehopError extends Error {
     super(message, options);
     this.code = code;
     this.id = options?.id;
+    Object.defineProperty(this, BRAND, { value: true });
+  }
+
+  /** Also knows the errors of a second copy of the library, which a dependency may bring along. */
+  static override [Symbol.hasInstance](value: unknown): boolean {
+    if (this === OncehopError) return BRAND in Object(value);
+    return Object.prototype.isPrototypeOf.call(this.prototype, value as object);
   }
 }
 

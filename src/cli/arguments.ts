@@ -86,8 +86,10 @@ export function readArguments(args: string[]): Request | "help" {
 
   const command = positionals.splice(0, positionals[0] === "parked" ? 2 : 1).join(" ");
   if (!isCommand(command)) {
-    const known = Object.keys(SYNTAX).join(", ");
-    throw new UsageError(`${quote(command)} is not a command; the commands are ${known}`);
+    const hint = isCommand(`parked ${command}`)
+      ? `did you mean "parked ${command}"?`
+      : `the commands are ${Object.keys(SYNTAX).join(", ")}`;
+    throw new UsageError(`${quote(command)} is not a command; ${hint}`);
   }
   const [operands, allowed]: [string[], string[]] = SYNTAX[command];
   if (positionals.length !== operands.length || positionals.includes("")) {
@@ -99,9 +101,7 @@ export function readArguments(args: string[]): Request | "help" {
 
   const isFiltered = FILTERS.some((name) => name in values);
   if (allowed.includes("all") && isFiltered === Boolean(values.all)) {
-    throw new UsageError(
-      "choose the messages either with --id, --reason or --error, or with --all",
-    );
+    throw new UsageError("choose the messages with --id, --reason or --error, or else give --all");
   }
   const flags = v.safeParse(flagValues, values, { abortEarly: true });
   if (!flags.success) {

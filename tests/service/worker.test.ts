@@ -33,7 +33,10 @@ for (const [runtime, command] of Object.entries(WORKERS)) {
           }
           const get = await statusOf(worker);
           assert.equal(await get("/healthz"), "200 alive\n");
-          assert.match(await get("/readyz"), /^503 q-\w+: .*ECONNREFUSED.*\nstore: .*ECONNREFUSED/);
+          assert.match(
+            await get("/readyz"),
+            /^503 q-\w+: .*ECONNREFUSED[^]*\nstore: .*ECONNREFUSED/,
+          );
           assert.match(await get("/metrics"), /^oncehop_store_up 0$/m);
 
           await Promise.all([broker.restore(), store.restore()]);

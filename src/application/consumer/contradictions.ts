@@ -53,7 +53,9 @@ export function findContradiction(consumer: Consumer<never>): string | undefined
 
 /** The first way in which the consumers of one worker get in each other's way. */
 export function findClash(consumers: readonly Consumer<never>[]): string | undefined {
-  const shared = firstRepeat(consumers.flatMap(queuesOf).map(({ name }) => name));
+  const shared =
+    firstRepeat(consumers.map(({ queue }) => queue)) ??
+    firstRepeat(consumers.flatMap(queuesOf).map(({ name }) => name));
   if (shared) {
     return (
       `two consumers use the queue ${quote(shared)}; give each its own queue and ` +

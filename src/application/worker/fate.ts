@@ -1,7 +1,7 @@
 import { delaysOf, type Schedule, WAIT_MS } from "../consumer/topology.ts";
 import { hasCode } from "../errors.ts";
 import type { Fate } from "../ports/observer.ts";
-import { hopFor, MAX_DEFERRED_MS, RetryLater } from "./retry-later.ts";
+import { hopFor, MAX_DEFERRED_MS, type RetryLater } from "./retry-later.ts";
 import type { History } from "./history.ts";
 
 /** What came of trying to run one delivery. */
@@ -57,9 +57,9 @@ export function decideFate(outcome: Outcome, history: History, schedule: Schedul
 
 function failed(error: unknown, history: History, schedule: Schedule): Fate {
   if (hasCode(error, "PERMANENT")) return { type: "parked", reason: "permanent", error };
-  if (error instanceof RetryLater) {
-    const mayWait = history.deferredMs + error.ms <= MAX_DEFERRED_MS;
-    if (mayWait) return deferred(error.ms, schedule, error.ms);
+  if (hasCode(error, "RETRY_LATER")) {
+    const { ms } = error as RetryLater;
+    if (history.deferredMs + ms <= MAX_DEFERRED_MS) return deferred(ms, schedule, ms);
     return { type: "parked", reason: "exhausted", error };
   }
   const delayMs = schedule.retryDelaysMs[history.attempt - 1];

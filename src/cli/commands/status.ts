@@ -6,15 +6,13 @@ import { countQueue } from "../parking/counts.ts";
 export async function status({ broker, store, consumer, progress }: Context): Promise<Answer> {
   const { queue } = consumer;
   const { messages: waiting, consumers } = await countQueue(broker, queue);
+  const missing: string[] = [];
 
   async function count(name: string): Promise<number | null> {
     const counts = await broker.inspect(name);
     if (typeof counts === "object") return counts.messages;
-    progress.warn(
-      counts === "missing"
-        ? `there is no queue ${name}; if the consumer has delays of its own, give --config`
-        : `this user may not count ${name}`,
-    );
+    if (counts === "missing") missing.push(name);
+    else progress.warn(`this user may not count ${name}`);
     return null;
   }
 
@@ -25,6 +23,12 @@ export async function status({ broker, store, consumer, progress }: Context): Pr
   }
   const retrying = delays.reduce((sum, { messages }) => sum + (messages ?? 0), 0);
   const parked = await count(parkingQueue(queue));
+  if (missing.length > 0) {
+    progress.warn(
+      `there is no queue ${missing.join(", ")}, so "retrying" may be too low; if the consumer ` +
+        "has delays of its own, set RETRY_DELAYS_MS or give --config",
+    );
+  }
   // The queues' counts are worth having while the database is down.
   const outbox = await store.inspectOutbox?.().catch((error: Error) => {
     progress.warn(`cannot count the outbox: ${error.message}`);

@@ -1,5 +1,5 @@
 import type { Pool, PoolClient, QueryResult } from "pg";
-import { describeError } from "../../application/error-text.ts";
+import { describeError, reachHint } from "../../application/error-text.ts";
 import { ignore, OncehopError } from "../../application/errors.ts";
 import { within } from "../../application/ports/clock.ts";
 import { systemClock } from "../../application/system-clock.ts";
@@ -94,5 +94,5 @@ export function explain(error: unknown): OncehopError {
     const fix = "check the database, the user name, its password and its rights";
     return new OncehopError("ACCESS_REFUSED", `${message} (${fix})`);
   }
-  return new OncehopError("UNAVAILABLE", message);
+  return new OncehopError("UNAVAILABLE", message + reachHint(message));
 }

@@ -24,7 +24,10 @@ export interface RabbitmqOptions {
 }
 
 const urlsOption = v.pipe(
-  v.union([v.string(), v.array(v.string())], "expected a URL, or an array with each node's URL"),
+  v.union(
+    [v.string(), v.array(v.string())],
+    ({ input }) => `expected a URL, or an array with each node's URL, not ${typeof input}`,
+  ),
   v.transform((urls) => [urls].flat()),
   v.nonEmpty("expected at least one URL"),
 );

@@ -29,6 +29,16 @@ function argumentsOf(queue: Queue): Record<string, string | bigint | boolean | u
   };
 }
 
+/** The consumer's option that decides each argument. */
+const OPTION_BEHIND: Readonly<Record<string, string>> = {
+  "x-queue-type": "queueType",
+  "x-delivery-limit": "queueType",
+  "x-dead-letter-strategy": "queueType",
+  "x-max-length": "maxLength",
+  "x-max-length-bytes": "maxBytes",
+  "x-single-active-consumer": "singleActiveConsumer",
+};
+
 export async function declare(connection: Connection, topology: Topology): Promise<void> {
   const missing: string[] = [];
   for (const name of topology.foreignQueues) {
@@ -104,6 +114,8 @@ export async function keepsReturned(connection: Connection, name: string): Promi
 function asConflict(kind: "queue" | "exchange", name: string): (failure: BrokerFailure) => never {
   return (failure) => {
     if (failure.reply !== REPLY.conflict) throw failure;
-    throw conflictError(kind, name, failure.reason.replace(/^PRECONDITION_FAILED - /, ""));
+    const how = failure.reason.replace(/^PRECONDITION_FAILED - /, "");
+    const option = OPTION_BEHIND[/arg '([\w-]+)'/.exec(how)?.[1] ?? ""];
+    throw conflictError(kind, name, option ? `${how} (it follows from the option ${option})` : how);
   };
 }

@@ -1,4 +1,4 @@
-import { describeError } from "../../application/error-text.ts";
+import { describeError, reachHint } from "../../application/error-text.ts";
 import { type ErrorCode, OncehopError } from "../../application/errors.ts";
 import { isTlsRefusal } from "../tls.ts";
 
@@ -19,7 +19,7 @@ export class BrokerFailure extends OncehopError {
     const [, text, reply] =
       /^(?:channel \d+|connection) closed: (.*) \((\d+)\)$/s.exec(message) ?? [];
     const [code, fix] = classify(Number(reply), !reply && isTlsRefusal(cause));
-    super(code, `RabbitMQ at ${address}: ${(text ?? message).trim()}${fix}`);
+    super(code, `RabbitMQ at ${address}: ${(text ?? message).trim()}${fix || reachHint(message)}`);
     this.reply = reply ? Number(reply) : undefined;
     this.reason = text ?? message;
   }

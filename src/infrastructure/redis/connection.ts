@@ -1,5 +1,5 @@
 import type { Cluster, Redis } from "ioredis";
-import { describeError } from "../../application/error-text.ts";
+import { describeError, reachHint } from "../../application/error-text.ts";
 import { ignore, OncehopError } from "../../application/errors.ts";
 import { systemClock } from "../../application/system-clock.ts";
 import { isTlsRefusal } from "../tls.ts";
@@ -124,6 +124,6 @@ export class RedisConnection {
       const fix = "this is a Redis Cluster, so pass redisStore an ioredis Cluster client";
       return new OncehopError("INVALID_OPTIONS", `${message}; ${fix}`);
     }
-    return new OncehopError("UNAVAILABLE", message);
+    return new OncehopError("UNAVAILABLE", message + reachHint(message));
   }
 }
