@@ -16,7 +16,7 @@ const REFUSED: [string[], RegExp][] = [
   [["parked", "show", "q"], /oncehop parked show <queue> <id>/],
   [["forget", "q", ""], /oncehop forget <queue> <id>/],
   [["parked", "replay", "q"], /--all/],
-  [["parked", "discard", "q", "--all", "--id", "1"], /either/],
+  [["parked", "discard", "q", "--all", "--id", "1"], /or else give --all/],
   [["parked", "discard", "q", "--error", ""], /--error must not be empty/],
   [["parked", "discard", "q", "--all", "--limit", "5"], /takes no --limit/],
   [["parked", "replay", "q", "--all", "--dryrun"], /--dryrun/],
