@@ -36,8 +36,8 @@ scenario(
     const { done } = await stage.balance();
     assert.equal(done, 50);
     assert.deepEqual([...(await queues.parked())], [[killer, "crashed"]]);
-    // Its first run makes it a suspect, and three more convict it.
-    assert.equal(crew.runs.filter(({ id }) => id === killer).length, 4);
+    // Its first run makes it a suspect, and four more convict it.
+    assert.equal(crew.runs.filter(({ id }) => id === killer).length, 5);
   },
 );
 
@@ -62,12 +62,12 @@ scenario(
 );
 
 scenario(
-  "an event whose worker is killed in four runs out of four is taken for a killer",
+  "an event whose worker is killed in five runs out of five is taken for a killer",
   { workers: 1 },
   async (stage) => {
     const { crew, traffic, random, until } = stage;
     await traffic.send(1, { held: true });
-    for (let run = 1; run <= 4; run++) {
+    for (let run = 1; run <= 5; run++) {
       await until("it is running", () => crew.runs.length === run);
       await crew.killOne(random);
     }

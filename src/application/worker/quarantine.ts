@@ -9,7 +9,8 @@ import { Turns } from "../turns.ts";
 // culprit from its neighbours. The store counts the runs of a suspect that never ended instead.
 // After one it runs alone, where only its own doing can raise the count.
 
-const MAX_CRASHES = 3;
+/** One in company and three alone. With one fewer, a storm of kills convicts a healthy message. */
+const MAX_CRASHES = 4;
 const NOTE = "crashes";
 const NOTE_TTL_MS = 7 * 86_400_000;
 
@@ -39,7 +40,7 @@ export class Quarantine {
 
   /**
    * Runs `work` in its turn, and counts it under `key` until it ends. Rejects with `CRASHED` in
-   * place of a fourth run, and with the store's error if the worker stops waiting for that.
+   * place of one run too many, and with the store's error if the worker stops waiting for that.
    */
   async run<T>(delivery: Delivery, key: string, work: () => Promise<T>): Promise<T> {
     const { notes } = this.#runtime.store;

@@ -32,10 +32,10 @@ describe("a suspect", () => {
     assert.deepEqual([started.at(-1), await countOf(rig, "suspect")], ["after", undefined]);
   });
 
-  test("is parked after three, with a clean slate for a replay", async () => {
+  test("is parked after four, with a clean slate for a replay", async () => {
     const rig = virtualRig();
     await rig.start({ handle: assert.fail });
-    await sendSuspect(rig, "poison", 3);
+    await sendSuspect(rig, "poison", 4);
     await rig.pass(0);
     const [{ headers }] = rig.broker.peek(`${rig.queue}.parked`);
     assert.equal(headers["x-oncehop-reason"], "crashed");
@@ -45,7 +45,7 @@ describe("a suspect", () => {
     );
   });
 
-  test("whose reading never ends is counted too, and parked unread after three", async () => {
+  test("whose reading never ends is counted too, and parked unread after four", async () => {
     const rig = virtualRig();
     let reads = 0;
     // Stands for a death in the middle of reading: redelivered, with its count never cleared.
@@ -55,7 +55,7 @@ describe("a suspect", () => {
     await rig.start({ event, handle: assert.fail }, { store });
     await rig.send({ event_id: "e", payload: 1 });
     await rig.pass(5000);
-    assert.deepEqual([reads, rig.of("parked")[0].reason], [4, "crashed"]);
+    assert.deepEqual([reads, rig.of("parked")[0].reason], [5, "crashed"]);
   });
 
   test("is cleared by the shutdown deadline, which is no crash", async () => {

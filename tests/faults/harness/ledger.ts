@@ -58,14 +58,14 @@ function causeOfRepeat(earlier, later) {
 }
 
 /**
- * Whether the scenario's own kills cut off three runs of this event, the last two while nothing else
+ * Whether the scenario's own kills cut off four runs of this event, the last three while nothing else
  * ran in their process. No worker can tell that from a message that kills it.
  */
 function wasFramed(history) {
   const cutOff = history.filter(({ worker, lease }) => worker.killed && lease && !lease.released);
   const ranAlone = ({ id, worker, began }) =>
     worker.runs.every((other) => other.id === id || other.ended <= began);
-  return cutOff.length >= 3 && cutOff.slice(-2).every(ranAlone);
+  return cutOff.length >= 4 && cutOff.slice(-3).every(ranAlone);
 }
 
 /** Gives each run the last lease granted before it began, unless the run before it had that one. */

@@ -48,7 +48,7 @@ END $oncehop$;
 INSERT INTO format_1.done VALUES ('format-1:done', 'infinity');
 INSERT INTO format_1.notes VALUES
   ('format-1:retrying', 'step:charge', '{"value":"ch_1"}', 'infinity'),
-  ('format-1:crashing', 'crashes', '3', 'infinity');
+  ('format-1:crashing', 'crashes', '4', 'infinity');
 INSERT INTO format_1.outbox (event_id, exchange, routing_key, type, content_type, headers, body) VALUES (
   'unsent', '', 'format-1', 'order.placed', 'application/json',
   '\x0000000d0674656e616e74530000000161',
