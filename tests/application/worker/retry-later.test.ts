@@ -51,6 +51,11 @@ test("an event that asks for more than 24 hours in all is parked", async () => {
   assert.equal(headers["x-oncehop-deferred-ms"], undefined);
 });
 
+test("asking for no wait at all, again and again, is parked in the end too", async () => {
+  const { rig } = await askFor([24 * HOUR - 3000, ...Array(20).fill(0)], 25 * HOUR);
+  assert.deepEqual([rig.of("parked")[0]?.reason, rig.of("handled")], ["exhausted", []]);
+});
+
 test("a wait that is not a number is an ordinary failure that says so", async () => {
   const { rig } = await askFor([NaN], 1000);
   assert.match(rig.of("retried")[0].error.message, /ms must be a number of milliseconds, not NaN/);
