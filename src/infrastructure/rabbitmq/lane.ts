@@ -38,7 +38,7 @@ export class Lane {
   #opening = false;
   #lastTag = 0;
   /** How many publishes must still go one at a time, to find the one that the broker refuses. */
-  #suspects = 0;
+  #goAlone = 0;
 
   constructor(link: Link) {
     this.#link = link;
@@ -71,7 +71,7 @@ export class Lane {
     const { client } = channel.connection;
     for (const publish of this.#waiting) {
       if (client.blocked || this.#inFlightBytes >= MAX_IN_FLIGHT_BYTES) return;
-      if (this.#inFlight.size >= (this.#suspects > 0 ? 1 : MAX_IN_FLIGHT)) return;
+      if (this.#inFlight.size >= (this.#goAlone > 0 ? 1 : MAX_IN_FLIGHT)) return;
       this.#waiting.delete(publish);
       const limit = maxPropertiesBytes(client.frameMax);
       if (publish.properties.length > limit) {
@@ -136,7 +136,7 @@ export class Lane {
       if (!publish || tag > lastTag) break;
       this.#inFlight.delete(tag);
       this.#inFlightBytes -= publish.body.length + publish.properties.length;
-      if (this.#suspects > 0) this.#suspects--;
+      if (this.#goAlone > 0) this.#goAlone--;
       if (publish.returned) publish.settle(unroutableError(publish));
       else publish.settle(accepted ? undefined : queueFullError(publish));
     }
@@ -155,7 +155,7 @@ export class Lane {
     } else if (reply === REPLY.accessRefused || reply === REPLY.conflict) {
       // The broker does not say which publish it refused, unless there was only one.
       if (unconfirmed.length === 1) this.#refuse(unconfirmed, failure);
-      this.#suspects = unconfirmed.length > 1 ? unconfirmed.length : 0;
+      this.#goAlone = unconfirmed.length > 1 ? unconfirmed.length : 0;
     }
     const again = unconfirmed.filter(({ settled }) => !settled);
     this.#waiting = new Set([...again, ...this.#waiting]);

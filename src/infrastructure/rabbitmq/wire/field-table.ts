@@ -7,9 +7,9 @@ import { afterShortText, type ByteWriter, readShortText } from "./bytes.ts";
 /** Deeper tables and arrays reach a handler as raw bytes, and cannot be published. */
 const MAX_DEPTH = 32;
 
+// prettier-ignore
 const FIXED_SIZES: Readonly<Record<string, number>> = {
-  ...{ V: 0, t: 1, b: 1, B: 1, s: 2, u: 2, I: 4, i: 4 },
-  ...{ f: 4, D: 5, l: 8, L: 8, d: 8, T: 8 },
+  V: 0, t: 1, b: 1, B: 1, s: 2, u: 2, I: 4, i: 4, f: 4, D: 5, l: 8, L: 8, d: 8, T: 8,
 };
 
 /** Where one field lies in a table's bytes. */
