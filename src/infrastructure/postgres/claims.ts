@@ -3,12 +3,12 @@ import type { OutgoingMessage } from "../../application/ports/broker.ts";
 import type { Claim, Rollback, Ticket } from "../../application/ports/store.ts";
 import type { Turns } from "../../application/turns.ts";
 import { type Database, explain, statementErrorCode } from "./database.ts";
-import { assertFit, FITNESS } from "./fitness.ts";
+import { assertFit } from "./fitness.ts";
 import { insertIntoOutbox } from "./outbox.ts";
 import { endedError, Session, type Transaction } from "./session.ts";
-import { bytesLiteral, fromNow, keyBytes, lockId } from "./sql.ts";
+import { bytesLiteral, keyBytes } from "./sql.ts";
 
-// The lease is an advisory lock that a transaction holds. It lapses as the guard expects, because
+// The SQL functions are in migration.ts. The lease is an advisory lock that a transaction holds. It lapses as the guard expects, because
 // the server ends a transaction that is idle for leaseMs, and a renewal is a statement.
 
 interface Held {
@@ -16,7 +16,6 @@ interface Held {
   readonly pid: number;
   readonly serverStart: string;
   readonly role: string;
-  readonly hasExpiredMarker: boolean;
   /** Asked as soon as the connection breaks: by the handler's end the server may be back. */
   serverWasDown?: Promise<boolean>;
 }
@@ -48,25 +47,21 @@ export class Claims {
     const { schema } = this.#database;
     const key = bytesLiteral(keyBytes(ticket.key));
     try {
-      // The marker is read in a statement of its own, after the lock is held: that is step 3.
-      const [row] = await session.run(`
-        BEGIN;
-        SELECT set_config('oncehop.locked', pg_try_advisory_xact_lock(${lockId(schema, key)})::text, true),
-          set_config('idle_in_transaction_session_timeout', least(
-            nullif(extract(epoch FROM current_setting('idle_in_transaction_session_timeout')::interval), 0) * 1000,
-            ${ticket.leaseMs}, 2147483647)::integer::text, true);
-        SELECT current_setting('oncehop.locked') AS locked,
-          ${FITNESS}, current_setting('role') AS role,
-          pg_backend_pid() AS pid, pg_postmaster_start_time()::text AS server_start,
-          (SELECT expires_at > clock_timestamp() FROM ${schema}.done WHERE key = ${key}) AS done`);
-      const { locked, pid, role, server_start: serverStart, done } = assertFit(row!);
-      if (done || locked !== "true") {
+      const [row] = await session.run(`BEGIN; SELECT ${schema}.claim(${key}, ${ticket.leaseMs})`);
+      const answer = row!.claim as string;
+      if (answer === "done" || answer === "busy") {
         await session.run("ROLLBACK");
         session.free();
-        return { state: done ? "done" : "busy" };
+        return { state: answer };
       }
-      const facts = { pid: Number(pid), role: String(role), serverStart: String(serverStart) };
-      this.#held.set(ticket.token, { session, ...facts, hasExpiredMarker: done === false });
+      const [isolation, readOnly, pid, serverStart, ...role] = answer.split(",");
+      assertFit({ isolation, read_only: readOnly });
+      this.#held.set(ticket.token, {
+        session,
+        pid: Number(pid),
+        serverStart: serverStart!,
+        role: role.join(),
+      });
       return { state: "claimed", tx: session.tx };
     } catch (error) {
       session.destroy();
@@ -88,19 +83,16 @@ export class Claims {
   ): Promise<"done" | Rollback> {
     const held = this.#held.get(ticket.token);
     if (!held) return this.#unlessDone(ticket, { cause: "it had ended already", outage: false });
-    const { session, role, hasExpiredMarker } = held;
+    const { session, role } = held;
     if (session.misuse) return (await this.release(ticket))!;
     const { schema } = this.#database;
     const key = bytesLiteral(keyBytes(ticket.key));
     session.seal();
     try {
-      // COMMIT alone would answer a failed transaction with a quiet ROLLBACK; the INSERT raises an
-      // error. It does so too if the handler ended the transaction, since the setting went with it.
+      // COMMIT alone would answer a failed transaction with a quiet ROLLBACK; the rest raises an error.
       await session.run(`
         SET LOCAL ROLE "${role.replaceAll('"', '""')}";
-        ${hasExpiredMarker ? `DELETE FROM ${schema}.done WHERE key = ${key};` : ""}
-        INSERT INTO ${schema}.done VALUES (${key},
-          CASE current_setting('oncehop.locked') WHEN 'true' THEN ${fromNow(doneTtlMs)} END);
+        SELECT ${schema}.complete(${key}, ${doneTtlMs});
         ${followUps.length > 0 ? `${insertIntoOutbox(schema, followUps)};` : ""}
         COMMIT`);
       this.#held.delete(ticket.token);
@@ -165,10 +157,12 @@ export class Claims {
 
   /** If only this connection was ended, the event may be why, and must not loop for ever. */
   #serverWasDown({ serverStart }: Held): Promise<boolean> {
-    return this.#database.query("SELECT pg_postmaster_start_time()::text AS started").then(
-      ([row]) => row?.started !== serverStart,
-      () => true,
-    );
+    return this.#database
+      .query("SELECT date_part('epoch', pg_postmaster_start_time())::text AS started")
+      .then(
+        ([row]) => row?.started !== serverStart,
+        () => true,
+      );
   }
 
   /** A commit whose answer was lost may have gone through. */

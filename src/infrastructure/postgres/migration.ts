@@ -2,6 +2,7 @@ import * as v from "valibot";
 import { OncehopError } from "../../application/errors.ts";
 import * as option from "../../application/options.ts";
 import type { Database } from "./database.ts";
+import { lockId } from "./sql.ts";
 
 /** Each entry is one version of the stored format. A released one is never edited. */
 const VERSIONS: readonly ((schema: string) => string)[] = [
@@ -36,7 +37,33 @@ const VERSIONS: readonly ((schema: string) => string)[] = [
       failures       integer NOT NULL DEFAULT 0,
       last_error     text
     );
-    CREATE INDEX outbox_due ON ${schema}.outbox (due_at, position);`,
+    CREATE INDEX outbox_due ON ${schema}.outbox (due_at, position);
+
+    -- Functions, because the server keeps their plans, also behind a transaction pooler.
+    CREATE FUNCTION ${schema}.claim(wanted bytea, lease_ms bigint) RETURNS text
+    LANGUAGE plpgsql AS $claim$
+    DECLARE
+      idle_limit interval := current_setting('idle_in_transaction_session_timeout');
+      locked boolean := pg_try_advisory_xact_lock(${lockId(schema, "wanted")});
+      -- A statement of its own, so that it sees whatever the lock's last holder committed.
+      is_done boolean := (SELECT expires_at > clock_timestamp() FROM ${schema}.done WHERE key = wanted);
+      unused text := set_config('oncehop.claimed', 'yes', true);
+    BEGIN
+      IF is_done THEN RETURN 'done'; ELSIF NOT locked THEN RETURN 'busy'; END IF;
+      IF NOT is_done THEN DELETE FROM ${schema}.done WHERE key = wanted; END IF;
+      IF idle_limit = '0' OR idle_limit > lease_ms * interval '1 ms' THEN
+        unused := set_config('idle_in_transaction_session_timeout', least(lease_ms, 2147483647)::text, true);
+      END IF;
+      RETURN concat_ws(',', current_setting('transaction_isolation'), current_setting('transaction_read_only'),
+        pg_backend_pid(), date_part('epoch', pg_postmaster_start_time()), current_setting('role'));
+    END $claim$;
+
+    -- Fails on a null expiry if the claim's transaction is over, since the setting went with it.
+    CREATE FUNCTION ${schema}.complete(claimed bytea, ttl_ms bigint) RETURNS void
+    LANGUAGE plpgsql AS $complete$ BEGIN
+      INSERT INTO ${schema}.done VALUES (claimed, CASE current_setting('oncehop.claimed', true)
+        WHEN 'yes' THEN clock_timestamp() + ttl_ms * interval '1 ms' END);
+    END $complete$;`,
 ];
 
 /** Gives the name in quotes, as statements use it. */

@@ -16,7 +16,7 @@ export function keyBytes(key: string): Buffer {
 }
 
 export function bytesLiteral(bytes: Uint8Array): string {
-  return `decode('${Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length).toString("hex")}', 'hex')`;
+  return `E'\\\\x${Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length).toString("hex")}'::bytea`;
 }
 
 export function textLiteral(text: string | undefined): string {
