@@ -114,7 +114,7 @@ export const WORKS: Record<string, Work> = {
   postgres: {
     title: "Postgres, one insert per event",
     supply: "backlog",
-    job: { count: 10_000, width: 32, handler: "insert" },
+    job: { count: 25_000, width: 32, handler: "insert" },
     contenders: { oncehop, inbox: amqplib("inbox") },
   },
   million: {

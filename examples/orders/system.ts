@@ -20,7 +20,7 @@ export interface System {
   broker: Broker;
   store: PostgresStore;
   consumers: Consumer<Transaction>[];
-  close(): Promise<void>;
+  close: () => Promise<void>;
 }
 
 /** Short, so that a failure can be watched from its first retry to the parking queue. */

@@ -2,6 +2,9 @@ import { Buffer } from "node:buffer";
 
 const utf8 = new TextDecoder("utf-8", { fatal: true });
 
+/** Parsing nothing but brackets takes fifty times their size in memory, so larger bodies are scanned first. */
+const PARSE_UNSEEN_BYTES = 2 ** 20;
+
 /**
  * Reads a JSON body. An integer that a number cannot hold becomes a bigint, never a rounded number.
  * Errors name a place in the body but never quote it, since they reach logs.
@@ -14,8 +17,7 @@ export function parseJson(body: Uint8Array, maxDepth: number): unknown {
   } catch {
     throw new Error("the body is not UTF-8; if it is compressed, set its content_encoding");
   }
-  // Before parsing: a body of nothing but brackets takes fifty times its size in memory.
-  const hugeNumbers = scan(body, maxDepth);
+  if (body.length > PARSE_UNSEEN_BYTES) scan(body, maxDepth);
   let value: unknown;
   try {
     value = JSON.parse(text);
@@ -23,7 +25,7 @@ export function parseJson(body: Uint8Array, maxDepth: number): unknown {
     const place = / at position \d+/.exec((error as Error).message)?.[0] ?? "";
     throw new Error(`the body is not valid JSON${place}`);
   }
-  return hugeNumbers ? parseExactly(body, hugeNumbers) : value;
+  return survivesJson(value, maxDepth) ? value : parseExactly(body, scan(body, maxDepth));
 }
 
 /** Whether `parseJson` is sure to give `value` back from its JSON, within `depth` levels. */
@@ -50,9 +52,9 @@ const BACKSLASH = 0x5c;
 const FOLD = 0x20;
 
 /** Holds the nesting to its limit, and finds the numbers that may be beyond 2^53. */
-function scan(body: Uint8Array, maxDepth: number): Span[] | undefined {
+function scan(body: Uint8Array, maxDepth: number): Span[] {
   const { length } = body;
-  let found: Span[] | undefined;
+  const found: Span[] = [];
   let depth = 0;
   for (let at = 0; at < length;) {
     const byte = body[at++]!;
@@ -74,7 +76,7 @@ function scan(body: Uint8Array, maxDepth: number): Span[] | undefined {
         if ((next | FOLD) === 0x65) mayBeHuge ||= body[at + 1] !== 0x2d;
         else if (!isDigit(next) && next !== 0x2e && next !== 0x2b && next !== 0x2d) break;
       }
-      if (mayBeHuge) (found ??= []).push([start, at]);
+      if (mayBeHuge) found.push([start, at]);
     }
   }
   return found;

@@ -44,7 +44,8 @@ export class Holdings {
     }
     // A consumer is counted until its last ack has taken effect.
     await this.#countUntil(({ consumers }) => consumers <= this.#holdings.length);
-    await subscription.close();
+    // So there is no need to sit out the time that a close leaves for them.
+    void subscription.close();
   }
 
   /** One batch at a time, since a quorum queue keeps messages in the order in which they return. */

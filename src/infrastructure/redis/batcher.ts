@@ -6,8 +6,8 @@ import { BATCH_SCRIPT } from "./script.ts";
 
 const SCRIPT_SHA = createHash("sha1").update(BATCH_SCRIPT).digest("hex");
 
-/** Keeps one script short enough that Redis stays responsive, and within Lua's stack. */
-const MAX_BATCH = 512;
+/** A larger batch would save little more, and leave Redis and us taking turns to be idle. */
+const MAX_BATCH = 96;
 
 interface Call {
   readonly operation: string;
@@ -18,7 +18,7 @@ interface Call {
   readonly reject: (error: unknown) => void;
 }
 
-/** Sends all the operations of one event-loop turn as one script call. It never waits for more. */
+/** Sends all the operations of one event-loop turn together, as script calls. It never waits for more. */
 export class Batcher {
   readonly #connection: RedisConnection;
   #calls: Call[] = [];

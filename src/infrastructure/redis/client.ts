@@ -22,6 +22,9 @@ export function createClient(url: string, timeoutMs: number, certificates?: Cert
     tls: tls ? { ...certificates, servername: isIP(host) ? undefined : host } : undefined,
     protocol: 2,
     lazyConnect: true,
+    // For notes. The script is a batch already, and must not wait another turn.
+    enableAutoPipelining: true,
+    autoPipeliningIgnoredCommands: ["evalsha", "eval"],
     connectTimeout: timeoutMs,
     socketTimeout: timeoutMs,
     disconnectTimeout: 0,

@@ -8,6 +8,8 @@ import type { Inbound } from "./inbound.ts";
 
 const WANTED_FRAME_MAX = 2 ** 20;
 const TICKS_PER_HEARTBEAT = 4;
+/** Joining small pieces costs less than handing each to the socket; with large ones it costs more. */
+const MAX_COPIED_BYTES = 2 ** 15;
 const SENT = Promise.resolve();
 
 /**
@@ -112,7 +114,13 @@ export class Client extends AMQPClient {
     this.#outgoing = [];
     this.#writeIsDue = false;
     if (outgoing.length === 0 || !this.#socket?.writable) return;
-    this.#socket.write(outgoing.length === 1 ? outgoing[0]! : Buffer.concat(outgoing));
+    if (outgoing.some(({ length }) => length > MAX_COPIED_BYTES)) {
+      this.#socket.cork();
+      for (const bytes of outgoing) this.#socket.write(bytes);
+      this.#socket.uncork();
+    } else {
+      this.#socket.write(outgoing.length === 1 ? outgoing[0]! : Buffer.concat(outgoing));
+    }
   }
 
   /** Counts ticks, not time, so that our own blocked event loop is not taken for a silent broker. */
