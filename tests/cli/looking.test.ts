@@ -46,7 +46,7 @@ describe("looking at a queue", needsServers, () => {
       "parked     1  q.parked",
       "",
     ]);
-    assert.match((await oncehop(["status", rig.queue])).stderr, /no queue .*\.60000; .*--config/);
+    assert.match((await oncehop(["status", rig.queue])).stderr, /no queue .*\.60000, .*--config/);
     assert.equal(await rig.broker.inspect(`${rig.queue}.retry.60000`), "missing");
   });
 
