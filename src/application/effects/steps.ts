@@ -13,8 +13,8 @@ export class Steps {
   readonly #lease: Lease;
   readonly #finish: Finish<unknown>;
   readonly #ttlMs: number;
-  /** By the name of the step's note. */
-  readonly #started = new Map<string, Promise<unknown>>();
+  /** The names of the steps' notes. */
+  readonly #started = new Set<string>();
   readonly #running = new Set<Promise<unknown>>();
 
   constructor(lease: Lease, finish: Finish<unknown>, ttlMs: number) {
@@ -34,7 +34,7 @@ export class Steps {
       );
     }
     const result = this.#recallOrRun(name, note, work);
-    this.#started.set(note, result);
+    this.#started.add(note);
     this.#running.add(result);
     return result.finally(() => this.#running.delete(result)).then(decodeResult<T>);
   }
@@ -53,7 +53,7 @@ export class Steps {
   /** For when the event is done. Records that this misses expire by themselves. */
   forget(): Promise<void> {
     const { notes } = this.#finish.store;
-    return notes.delete(this.#lease.key, [...this.#started.keys()]).catch(ignore);
+    return notes.delete(this.#lease.key, [...this.#started]).catch(ignore);
   }
 
   async #recallOrRun(name: string, note: string, work: (key: string) => unknown): Promise<string> {

@@ -23,8 +23,8 @@ export interface PublishOptions {
 }
 
 /**
- * Turns a payload into a message. The bytes are then read back as a consumer would read them, so a
- * value that does not survive the trip (NaN, a Map, a missing field) is refused here, not parked there.
+ * Turns a payload into a message. It is then checked as a consumer would check it, from its bytes
+ * unless it is plain JSON, so a NaN, a Map or a missing field is refused here, not parked there.
  */
 export async function writeEvent<Input>(
   definition: EventDefinition<Input, unknown>,

@@ -1,7 +1,7 @@
 import type { Consumer } from "../consumer/consumer.ts";
 import type { Handler } from "../consumer/handler.ts";
 import { describeError } from "../error-text.ts";
-import { OncehopError } from "../errors.ts";
+import { ignore, OncehopError } from "../errors.ts";
 import type { ReceivedEvent } from "../events/event.ts";
 import { idFault, normalizeId } from "../events/id.ts";
 import { readEvent } from "../events/read-event.ts";
@@ -51,7 +51,7 @@ function businessKey(handler: Handler, event: ReceivedEvent<unknown>): string {
   } catch (error) {
     throw invalid(`threw: ${describeError(error).message}`, error);
   }
-  if (key instanceof Promise) key.catch(() => {});
+  if (key instanceof Promise) key.catch(ignore);
   const fault = idFault(key, handler.event.limits.maxKeyBytes);
   if (fault) throw invalid(`gave ${kindOf(key)}, which ${fault}`);
   return normalizeId(key as string);

@@ -8,8 +8,9 @@ import { insertIntoOutbox } from "./outbox.ts";
 import { endedError, Session, type Transaction } from "./session.ts";
 import { bytesLiteral, keyBytes } from "./sql.ts";
 
-// The SQL functions are in migration.ts. The lease is an advisory lock that a transaction holds. It lapses as the guard expects, because
-// the server ends a transaction that is idle for leaseMs, and a renewal is a statement.
+// The lease is an advisory lock that a transaction holds. It lapses as the guard expects, because
+// the server ends a transaction that is idle for leaseMs, and a renewal is a statement. The SQL
+// functions are in migration.ts.
 
 interface Held {
   readonly session: Session;
@@ -105,7 +106,7 @@ export class Claims {
     }
   }
 
-  async release({ token }: Ticket): Promise<Rollback | undefined> {
+  async release({ token }: Pick<Ticket, "token">): Promise<Rollback | undefined> {
     const held = this.#held.get(token);
     if (!held) return undefined;
     this.#held.delete(token);
@@ -134,8 +135,7 @@ export class Claims {
   }
 
   async releaseAll(): Promise<void> {
-    const tickets = [...this.#held.keys()].map((token) => ({ token, key: "", leaseMs: 0 }));
-    await Promise.all(tickets.map((ticket) => this.release(ticket)));
+    await Promise.all([...this.#held.keys()].map((token) => this.release({ token })));
   }
 
   async #open(ticket: Ticket): Promise<Session> {
