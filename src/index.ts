@@ -46,7 +46,12 @@ export { declareTopology } from "./application/consumer/topology.ts";
 
 export { startWorker } from "./infrastructure/start-worker.ts";
 export type { Middleware, MiddlewareContext } from "./application/worker/middleware.ts";
-export { RetryLater } from "./application/retry-later.ts";
+export type {
+  BreakerOptions,
+  FlowOptions,
+  RateLimitOptions,
+} from "./application/flow/flow-options.ts";
+export { RetryLater, type RetryLaterOptions } from "./application/retry-later.ts";
 export type { Worker, WorkerOptions } from "./application/worker/worker.ts";
 
 export {
@@ -61,11 +66,13 @@ export type { Broker, Headers, HeaderValue, Properties } from "./application/por
 export type { Clock } from "./application/ports/clock.ts";
 export type {
   DeliveryReport,
+  FlowState,
   Health,
   Observer,
   ParkReason,
   Report,
 } from "./application/ports/observer.ts";
+export type { Records } from "./application/ports/records.ts";
 export type { Claim, IdempotencyStore, StoreOptions, Ticket } from "./application/ports/store.ts";
 
 export {

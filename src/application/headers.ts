@@ -18,6 +18,7 @@ export const HEADER = {
   unknown: "x-oncehop-unknown",
   notBefore: "x-oncehop-not-before",
   deferredMs: "x-oncehop-deferred-ms",
+  failingSince: "x-oncehop-failing-since",
   // On a parked copy.
   reason: "x-oncehop-reason",
   attempts: "x-oncehop-attempts",

@@ -53,6 +53,8 @@ const REMOVING = [...READING, ...FILTERS, "all", "dry-run"];
 /** Each command's operands and flags. One that ignored a flag, --dry-run say, could do harm. */
 const SYNTAX = {
   status: [["queue"], COMMON],
+  pause: [["queue"], COMMON],
+  resume: [["queue"], COMMON],
   "parked list": [["queue"], [...READING, ...FILTERS, "limit"]],
   "parked show": [
     ["queue", "id"],

@@ -2,6 +2,8 @@ export const HELP = `Finds out what is stuck in an oncehop queue and why, and re
 
 Usage:
   oncehop status <queue>            waiting, retrying and parked counts, and consumers
+  oncehop pause <queue>             stops new starts on every worker, also after a restart
+  oncehop resume <queue>            ends a pause, or a RetryLater for the whole queue
   oncehop parked list <queue>       parked messages, grouped by reason and error
   oncehop parked show <queue> <id>  one parked message in full
   oncehop parked replay <queue>     moves parked messages back, with a full set of attempts

@@ -8,6 +8,7 @@ import { explain } from "./commands/explain.ts";
 import { forget, forgetVhost } from "./commands/forget.ts";
 import { list } from "./commands/list.ts";
 import { discardOutbox, listOutbox } from "./commands/outbox.ts";
+import { pause, resume } from "./commands/pause.ts";
 import { replay } from "./commands/replay.ts";
 import { show } from "./commands/show.ts";
 import { status } from "./commands/status.ts";
@@ -20,6 +21,8 @@ const COMMANDS: Record<
   (context: Context) => Promise<Answer>
 > = {
   status,
+  pause,
+  resume,
   "parked list": list,
   "parked show": show,
   "parked replay": replay,

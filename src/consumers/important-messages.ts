@@ -38,6 +38,7 @@ export function importantMessages(settings: ImportantMessageSettings, logger: Lo
   return defineConsumer({
     ...settings.consumer,
     event: importantMessageEvent(settings),
+    breaker: true,
     handle(event, { queue }) {
       const important = isImportant(event.payload);
       logger.info({ queue, event_id: event.id, important }, "message checked");

@@ -11,11 +11,16 @@ export class KitStore {
   readonly #pace: Pace;
   readonly #store: Store;
   readonly #memory: Store;
+  /** The store's records, kept in memory, where their time is virtual. */
+  readonly shared: Pick<Store, "namespace" | "records">;
 
   constructor(pace: Pace, store: Store | undefined) {
     this.#pace = pace;
     this.#memory = memoryStore({ clock: pace });
     this.#store = store ?? this.#memory;
+    const records = this.#memory.records!;
+    const swap: typeof records.swap = (...args) => (pace.noteChange(), records.swap(...args));
+    this.shared = { namespace: store?.namespace, records: { ...records, swap } };
   }
 
   /** Rejects if the store does not work, which the worker would wait out on time that never passes. */
@@ -26,7 +31,7 @@ export class KitStore {
     await store.release(trial);
     let checks = 0;
     return {
-      namespace: store.namespace,
+      ...this.shared,
       keepsFingerprints: store.keepsFingerprints,
       claim: (ticket) => pace.track("claim", store.claim(ticket)),
       renew: (ticket) => pace.track("other", store.renew(ticket)),

@@ -1,6 +1,6 @@
 import { WAIT_MS } from "../application/consumer/topology.ts";
 import type { Delivery, Receiver } from "../application/ports/broker.ts";
-import type { Alarm } from "../application/ports/clock.ts";
+import type { Alarm, Purpose } from "../application/ports/clock.ts";
 import { VirtualClock } from "./virtual-clock.ts";
 
 /** Waits for a turn of the event loop. Not by `setImmediate`, which a runner's fake timers stop. */
@@ -18,8 +18,12 @@ async function nextTurn(): Promise<void> {
 export class Pace extends VirtualClock {
   readonly #unsettled = new Set<Delivery>();
   readonly #waiters: (() => void)[] = [];
-  /** Handlers, codecs and schemas that the worker is waiting for. */
-  #running = 0;
+  readonly #pending: Record<Purpose, Set<() => void>> = {
+    timeout: new Set(),
+    flow: new Set(),
+    poll: new Set(),
+  };
+  #hasChanged = false;
   /** Calls to the store that have no answer yet. No virtual time may pass during one. */
   readonly #asking = { claim: 0, other: 0 };
 
@@ -37,19 +41,26 @@ export class Pace extends VirtualClock {
     };
   }
 
-  override after(ms: number, ring: () => void, purpose?: "timeout"): Alarm {
+  override after(ms: number, ring: () => void, purpose?: Purpose): Alarm {
     this.#wake();
-    if (purpose !== "timeout") return super.after(ms, ring);
-    let isPending = true;
+    if (!purpose) return super.after(ms, ring, purpose);
+    const pending = this.#pending[purpose];
     const cancel = (): void => {
-      if (isPending) this.#running--;
-      isPending = false;
-      alarm.cancel();
+      pending.delete(ringNow);
+      alarm?.cancel();
       this.#wake();
     };
-    const alarm = super.after(ms, () => (cancel(), ring()));
-    this.#running++;
+    const ringNow = (): void => (cancel(), ring());
+    // Polls would make a virtual day take many thousands of turns of the event loop.
+    const alarm = purpose === "poll" ? undefined : super.after(ms, ringNow, purpose);
+    pending.add(ringNow);
     return { cancel };
+  }
+
+  /** Says that a record has changed, so that the polls are due. */
+  noteChange(): void {
+    this.#hasChanged = true;
+    this.#wake();
   }
 
   track<T>(kind: "claim" | "other", call: Promise<T>): Promise<T> {
@@ -62,17 +73,21 @@ export class Pace extends VirtualClock {
     const asking = this.#asking;
     for (
       await nextTurn();
-      asking.other > 0 || (asking.claim > 0 && this.#running === 0);
+      this.#hasChanged || asking.other > 0 || (asking.claim > 0 && this.#running === 0);
       await nextTurn()
-    )
-      await this.#change();
+    ) {
+      if (this.#hasChanged) this.#poll();
+      else await this.#change();
+    }
   }
 
   async untilIdle(): Promise<void> {
-    for (await nextTurn(); this.#isBusy; await nextTurn()) {
-      // A duplicate that met its original's lease sleeps briefly before it looks again.
+    for (await nextTurn(); this.#hasChanged || this.#isBusy; await nextTurn()) {
       const isWorking = this.#running + this.#asking.claim + this.#asking.other > 0;
-      if (!isWorking && this.hasAlarmShorterThan(WAIT_MS)) this.step(Infinity);
+      if (this.#hasChanged) this.#poll();
+      // A duplicate that met its original's lease sleeps briefly before it looks again.
+      else if (!isWorking && this.hasPlainAlarmShorterThan(WAIT_MS)) this.step(Infinity);
+      else if (!isWorking && this.#pending.flow.size > 0) return;
       // Polling instead would keep the process alive for ever beside a handler that hangs.
       else await this.#change();
     }
@@ -91,6 +106,16 @@ export class Pace extends VirtualClock {
     void stopping.then(() => (stopped = true));
     for (await this.untilAnswered(); !stopped; await this.untilAnswered())
       this.step(this.now() + WAIT_MS);
+  }
+
+  #poll(): void {
+    this.#hasChanged = false;
+    for (const ring of [...this.#pending.poll]) ring();
+  }
+
+  /** Handlers, codecs and schemas that the worker is waiting for. */
+  get #running(): number {
+    return this.#pending.timeout.size;
   }
 
   get #isBusy(): boolean {

@@ -240,6 +240,43 @@ const RULES: Record<string, (trial: Trial) => Promise<void>> = {
     assert.equal(await t.look(), "claimed");
   },
 
+  async "a record, if the store has them, is swapped only from the text that it holds"({
+    store: { records },
+    key,
+  }) {
+    if (!records) return;
+    const text = `"é🙂\n'${"x".repeat(10_000)}`;
+    assert.equal(await records.swap(key, "a", "b", LONG_MS), false);
+    assert.equal(await records.swap(key, undefined, text, LONG_MS), true);
+    for (const other of [undefined, "a", text.toUpperCase()]) {
+      assert.equal(await records.swap(key, other, "b", LONG_MS), false);
+    }
+    assert.equal((await records.read(key)).text, text);
+    assert.equal((await records.read(`${key}-other`)).text, undefined);
+    for (const from of [
+      [key, text],
+      [`${key}-new`, undefined],
+    ] as const) {
+      const swaps: Promise<boolean>[] = Array.from({ length: 8 }, (_, n) =>
+        records.swap(from[0], from[1], `${n}`, LONG_MS),
+      );
+      const wins = await Promise.all(swaps);
+      assert.equal(wins.filter(Boolean).length, 1, "of many swaps at once, one must win");
+      assert.equal((await records.read(from[0])).text, `${wins.indexOf(true)}`);
+    }
+  },
+
+  async "a record expires by the clock that it is read with"({ store: { records }, key }) {
+    if (!records) return;
+    const { now } = await records.read(key);
+    await records.swap(key, undefined, "a", SHORT_MS);
+    await eventually("the record expires", async () => !(await records.read(key)).text);
+    const passedMs = (await records.read(key)).now - now;
+    assert(passedMs >= SHORT_MS - 1 && passedMs < LONG_MS, `its clock moved ${passedMs} ms`);
+    assert.equal(await records.swap(key, "a", "b", LONG_MS), false);
+    assert.equal(await records.swap(key, undefined, "b", LONG_MS), true);
+  },
+
   async "inspect, if the store has it, tells free from running from done"(t) {
     if (!t.store.inspect) return;
     const state = async (key = t.key): Promise<boolean[]> => {

@@ -8,6 +8,7 @@ import { normalizeId } from "../application/events/id.ts";
 import { createPublisher } from "../application/events/publisher.ts";
 import { readEvent } from "../application/events/read-event.ts";
 import type { PublishOptions } from "../application/events/write-event.ts";
+import { pauseQueue, resumeQueue } from "../application/flow/queue-record.ts";
 import { storeOption } from "../application/guard/guard-options.ts";
 import * as option from "../application/options.ts";
 import type { Broker, Message, OutgoingMessage } from "../application/ports/broker.ts";
@@ -137,7 +138,7 @@ export class TestWorker<Tx = unknown> {
     await this.#send(message);
   }
 
-  /** Resolves when every message has met its fate or is waiting in a delay queue. */
+  /** Resolves when every message has met its fate or waits in a delay queue or for a limit. */
   async runUntilIdle(): Promise<void> {
     do await this.#pace.untilIdle();
     while (await this.#store.relayTo(this.broker));
@@ -152,6 +153,18 @@ export class TestWorker<Tx = unknown> {
     await this.#pace.pass(ms, () =>
       whileRunning ? this.#pace.untilAnswered() : this.runUntilIdle(),
     );
+  }
+
+  /** Pauses a queue as `oncehop pause` does, so that the pause outlasts a restart. */
+  async pause(queue: string): Promise<void> {
+    await pauseQueue(this.#store.shared, queue);
+    await this.#pace.untilAnswered();
+  }
+
+  /** Ends a pause, or a `RetryLater` for the whole queue, as `oncehop resume` does. */
+  async resume(queue: string): Promise<void> {
+    await resumeQueue(this.#store.shared, queue);
+    await this.#pace.untilAnswered();
   }
 
   /** The deliveries whose handler succeeded. */

@@ -1,8 +1,9 @@
-import type { Alarm, Clock } from "../application/ports/clock.ts";
+import type { Alarm, Clock, Purpose } from "../application/ports/clock.ts";
 
 interface VirtualAlarm {
   readonly dueAt: number;
   readonly ms: number;
+  readonly purpose: Purpose | undefined;
   readonly ring: () => void;
 }
 
@@ -20,15 +21,15 @@ export class VirtualClock implements Clock {
     return this.#madeAt + Math.floor(this.#now);
   }
 
-  after(ms: number, ring: () => void): Alarm {
-    const alarm = { dueAt: this.#now + ms, ms, ring };
+  after(ms: number, ring: () => void, purpose?: Purpose): Alarm {
+    const alarm = { dueAt: this.#now + ms, ms, ring, purpose };
     this.#alarms.add(alarm);
     return { cancel: () => void this.#alarms.delete(alarm) };
   }
 
-  /** Whether any alarm that was set for less than `ms` has yet to ring. */
-  hasAlarmShorterThan(ms: number): boolean {
-    return [...this.#alarms].some((alarm) => alarm.ms < ms);
+  /** Whether any alarm with no purpose that was set for less than `ms` has yet to ring. */
+  hasPlainAlarmShorterThan(ms: number): boolean {
+    return [...this.#alarms].some((alarm) => alarm.ms < ms && !alarm.purpose);
   }
 
   /** Moves to the next alarm and rings it. If none is due by `limit`, moves there and answers false. */

@@ -15,12 +15,15 @@ export function virtualRig() {
   const clock = new VirtualClock();
   const real = memoryStore({ clock });
   const down = new Set();
-  const failing =
-    (name) =>
-    (...args) =>
-      down.has(name) ? Promise.reject(new Error("no route")) : real[name](...args);
-  const calls = ["claim", "renew", "complete", "release", "check"];
-  const store = { ...real, ...Object.fromEntries(calls.map((name) => [name, failing(name)])) };
+  const failing = (port, names) =>
+    Object.fromEntries(
+      names.map((name) => [
+        name,
+        (...args) => (down.has(name) ? Promise.reject(new Error("no route")) : port[name](...args)),
+      ]),
+    );
+  const calls = failing(real, ["claim", "renew", "complete", "release", "check"]);
+  const store = { ...real, ...calls, records: failing(real.records, ["read", "swap"]) };
   const rig = createRig({ broker: memoryBroker({ clock }), store });
   return {
     ...rig,

@@ -1,11 +1,19 @@
 import * as v from "valibot";
 import { quote } from "../error-text.ts";
 import { type ExchangeOption, exchangeOption } from "../events/event.ts";
+import {
+  type BreakerOptions,
+  breakerOption,
+  type FlowOptions,
+  rateLimitOption,
+  type RateLimitOptions,
+} from "../flow/flow-options.ts";
 import { doneTtlMsOption, leaseMsOption } from "../guard/guard-options.ts";
 import * as option from "../options.ts";
 import type { Exchange } from "../ports/broker.ts";
 import { findContradiction } from "./contradictions.ts";
 import { type Handler, type HandlerOptions, parseHandler } from "./handler.ts";
+import { DEFAULT_DELAYS_MS } from "./topology.ts";
 
 /** How a queue is declared and consumed. */
 export interface QueueOptions {
@@ -61,6 +69,7 @@ export interface QueueOptions {
 
 /** What {@link defineConsumer} takes: a queue, and one handler or several. */
 export type ConsumerOptions<Payload, Tx = unknown> = QueueOptions &
+  FlowOptions<Payload> &
   (
     | (HandlerOptions<Payload, Tx> & { handlers?: never })
     | {
@@ -78,6 +87,8 @@ export interface Consumer<Tx = unknown>
     Readonly<Pick<QueueOptions, Limit>> {
   readonly exchangeBindings: readonly { from: Exchange; to: Exchange; key: string }[];
   readonly handlers: readonly Handler<Tx>[];
+  readonly rateLimit?: RateLimitOptions | undefined;
+  readonly breaker?: Required<BreakerOptions> | undefined;
 }
 
 const consumerOptions = option.optionsOf({
@@ -91,8 +102,10 @@ const consumerOptions = option.optionsOf({
   prefetch: v.optional(option.wholeNumber(1, 65_535)),
   retryDelaysMs: v.optional(
     option.listOf(option.wholeNumber(1, option.MAX_TTL_MS)),
-    [1000, 10_000, 60_000, 600_000],
+    DEFAULT_DELAYS_MS,
   ),
+  rateLimit: rateLimitOption,
+  breaker: breakerOption,
   timeoutMs: v.optional(option.wholeNumber(1), 300_000),
   leaseMs: leaseMsOption,
   doneTtlMs: doneTtlMsOption,

@@ -1,8 +1,10 @@
 import { quote } from "../error-text.ts";
+import type { RateLimitOptions } from "../flow/flow-options.ts";
 import { isShortText, MAX_NAME_BYTES } from "../options.ts";
 import { delaysOf, type Layout, queuesOf, topologyOf } from "./topology.ts";
 
 interface Options extends Layout {
+  readonly rateLimit?: RateLimitOptions | undefined;
   readonly concurrency: number;
   readonly prefetch?: number;
   readonly timeoutMs: number;
@@ -96,7 +98,7 @@ function findRoutingContradiction(consumer: Layout): string | undefined {
 }
 
 /** The first way in which the consumers of one worker get in each other's way. */
-export function findClash(consumers: readonly Layout[]): string | undefined {
+export function findClash(consumers: readonly Options[]): string | undefined {
   const shared =
     firstRepeat(consumers.map(({ queue }) => queue)) ??
     firstRepeat(consumers.flatMap(queuesOf).map(({ name }) => name));
@@ -105,6 +107,15 @@ export function findClash(consumers: readonly Layout[]): string | undefined {
       `two consumers use the queue ${quote(shared)}; give each its own queue and ` +
       "retryQueuePrefix, or make them one consumer with several handlers"
     );
+  }
+  const limits = consumers.flatMap(({ rateLimit }) => (rateLimit?.name ? [rateLimit] : []));
+  const relimited = firstRepeat([
+    ...new Map(
+      limits.map(({ name, max, perMs, key }) => [`${max} ${perMs} ${!key} ${name}`, name!]),
+    ).values(),
+  ]);
+  if (relimited) {
+    return `the rateLimit ${quote(relimited)} is given in two ways; use the same max and perMs, and a key in all or none`;
   }
   const exchanges = consumers.flatMap((consumer) => topologyOf(consumer).exchanges);
   const retyped = firstRepeat([

@@ -7,7 +7,10 @@ import { bindingsOf, type Handler } from "./handler.ts";
 /** The delay for a message that has not failed but must wait. Its queue always exists. */
 export const WAIT_MS = 1000;
 
+export const DEFAULT_DELAYS_MS: readonly number[] = [WAIT_MS, 10_000, 60_000, 600_000];
+
 export interface Schedule {
+  readonly rateLimit?: { readonly key?: unknown } | undefined;
   readonly retryDelaysMs: readonly number[];
   readonly retryQueuePrefix: string;
 }
@@ -31,8 +34,10 @@ export function delayQueue({ retryQueuePrefix }: Schedule, delayMs: number): str
   return `${retryQueuePrefix}.${delayMs}`;
 }
 
-export function delaysOf({ retryDelaysMs }: Schedule): number[] {
-  return [...new Set([WAIT_MS, ...retryDelaysMs])].sort((a, b) => a - b);
+/** Events that wait for their key's turn need long delays, whatever the retries have. */
+export function delaysOf({ retryDelaysMs, rateLimit }: Schedule): number[] {
+  const waitsMs = rateLimit?.key ? DEFAULT_DELAYS_MS : [WAIT_MS];
+  return [...new Set([...waitsMs, ...retryDelaysMs])].sort((a, b) => a - b);
 }
 
 /** The parking queue, the main queue, then the delay queues: each after the one it feeds. */

@@ -6,14 +6,18 @@ export interface Clock {
   now(): number;
   /** Milliseconds since 1970, for a time that another process must understand. */
   epochMs(): number;
-  /**
-   * Calls `ring` once, `ms` from now. Cheap enough to call for every message. A `"timeout"` is pending
-   * exactly while the user's code is, which a clock for tests can wait for.
-   */
-  after(ms: number, ring: () => void, purpose?: "timeout"): Alarm;
+  /** Calls `ring` once, `ms` from now. Cheap enough to call for every message. */
+  after(ms: number, ring: () => void, purpose?: Purpose): Alarm;
   /** Calls `then` once the event loop has sent and read what is due. A virtual clock needs none. */
   afterIo?(then: () => void): void;
 }
+
+/**
+ * What an alarm is for, which a clock for tests needs to know. A `"timeout"` is pending exactly while
+ * the user's code is. A `"flow"` alarm ends a wait that the user asked for, such as a rate limit's.
+ * A `"poll"` need ring only once the store has changed.
+ */
+export type Purpose = "timeout" | "flow" | "poll";
 
 /** A pending call from {@link Clock.after}. */
 export interface Alarm {
@@ -31,7 +35,7 @@ export function within<T, Late>(
   work: Promise<T> | undefined,
   late: () => Late | Promise<Late>,
   signal?: AbortSignal,
-  purpose?: "timeout",
+  purpose?: Purpose,
 ): Promise<T | Late> {
   return new Promise((resolve) => {
     const end = (result: T | Late | Promise<T | Late>): void => {
@@ -48,8 +52,13 @@ export function within<T, Late>(
 }
 
 /** Resolves to true after `ms`, or to false as soon as `signal` aborts. */
-export function sleep(clock: Clock, ms: number, signal?: AbortSignal): Promise<boolean> {
-  return within<never, boolean>(clock, ms, undefined, () => !signal?.aborted, signal);
+export function sleep(
+  clock: Clock,
+  ms: number,
+  signal?: AbortSignal,
+  purpose?: Purpose,
+): Promise<boolean> {
+  return within<never, boolean>(clock, ms, undefined, () => !signal?.aborted, signal, purpose);
 }
 
 /** Lets any number of sleeps wait on a signal. Node takes more than ten listeners for a leak. */

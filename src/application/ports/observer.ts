@@ -10,10 +10,41 @@ export type Observer = (report: Report) => void;
 export type Report = DeliveryReport | WorkerReport;
 
 /** Why a message was parked. */
-export type ParkReason = "exhausted" | "permanent" | "invalid" | "crashed" | "conflict" | "unknown";
+export type ParkReason = (typeof PARK_REASONS)[number];
+
+export const PARK_REASONS = [
+  "exhausted",
+  "permanent",
+  "invalid",
+  "crashed",
+  "conflict",
+  "unknown",
+] as const;
 
 /** Why a message comes back later with no attempt spent. */
-export type PostponeReason = "busy" | "interrupted" | "retry-later" | "unknown" | "early";
+export type PostponeReason = (typeof POSTPONE_REASONS)[number];
+
+export const POSTPONE_REASONS = [
+  "busy",
+  "interrupted",
+  "retry-later",
+  "unknown",
+  "early",
+  "rate-limit",
+  "breaker",
+  "waited",
+] as const;
+
+/** What, if anything, keeps a queue's handlers from starting. Of several, the first here is given. */
+export type FlowState = (typeof FLOW_STATES)[number];
+
+export const FLOW_STATES = [
+  "paused",
+  "retry-later",
+  "breaker-open",
+  "rate-limited",
+  "flowing",
+] as const;
 
 /** The end of one delivery. Each delivery gets exactly one. */
 export type DeliveryReport = {
@@ -38,9 +69,9 @@ export type Fate =
       readonly type: "postponed";
       readonly delayMs: number;
       readonly reason: PostponeReason;
-      /** Set when this very run threw `RetryLater`, and not on the later hops of its wait. */
+      /** The whole wait that a `RetryLater` or a rate limit has just asked for. Later hops have none. */
       readonly askedMs?: number;
-      /** What interrupted a handler that had started, or why the event is unknown. */
+      /** What ended a handler that had started, or why the event is unknown. */
       readonly error?: unknown;
     }
   | { readonly type: "parked"; readonly reason: ParkReason; readonly error: unknown }
@@ -55,6 +86,15 @@ export type WorkerReport =
   /** The first report. `health` is the worker's own, and works before `startWorker` resolves. */
   | { readonly type: "starting"; readonly health: () => Health }
   | { readonly type: "consuming" | "paused"; readonly queue: string }
+  /** The queue's state has changed on this worker. `error` opened the breaker. */
+  | {
+      readonly type: "flow";
+      readonly queue: string;
+      readonly state: FlowState;
+      /** How long a `"retry-later"` lasts, unless a later one extends it. */
+      readonly forMs: number | undefined;
+      readonly error: unknown;
+    }
   /** A handler is about to run. Its delivery's report will have a `handlerMs`. */
   | { readonly type: "started"; readonly queue: string; readonly eventId: string }
   /** A publish has ended: with `error` undefined if it was confirmed. `name` is the event's. */
@@ -84,7 +124,11 @@ export interface Health {
   /** False while it waits for its store. */
   readonly storeUp: boolean;
   /** Every queue of the worker. One that is paused, or waits for the broker, is not consuming. */
-  readonly queues: readonly { readonly queue: string; readonly consuming: boolean }[];
+  readonly queues: readonly {
+    readonly queue: string;
+    readonly consuming: boolean;
+    readonly state: FlowState;
+  }[];
 }
 
 type Dependency = { readonly for: "store" } | { readonly for: "broker"; readonly queue: string };

@@ -1,5 +1,6 @@
 import type { Sink, OutgoingMessage } from "./broker.ts";
 import type { Observer } from "./observer.ts";
+import type { Records } from "./records.ts";
 
 /** One run's request for, and then hold on, one event. */
 export interface Ticket {
@@ -67,6 +68,8 @@ export interface IdempotencyStore<Tx = undefined> {
   startRelay?(broker: Sink, observer: Observer): Relay;
   /** Small records about an unfinished event, which outlive its leases. */
   readonly notes: Notes;
+  /** For rate limits, `oncehop pause` and a `RetryLater` for the whole queue. Without it the worker warns. */
+  readonly records?: Records | undefined;
   /** For `oncehop explain`. It changes nothing, and never makes a claim answer "busy". */
   inspect?(key: string): Promise<KeyState>;
   /** For `oncehop forget`. Removes the done marker, and says whether there was one. */

@@ -24,6 +24,14 @@ type Verdict =
   | { readonly kind: "unknown"; readonly error: unknown }
   /** Someone else holds the lease, or another suspect is running alone. */
   | { readonly kind: "busy" }
+  /** It was claimed, but its flow would not let it start. The scheduler takes it back. */
+  | { readonly kind: "refused" }
+  /** Its key is at the rate limit, and it has booked a turn. */
+  | { readonly kind: "over-limit"; readonly waitMs: number }
+  /** It has waited in the window for so long that the broker's consumer timeout is near. */
+  | { readonly kind: "waited" }
+  /** The handler failed, and the breaker is open. */
+  | { readonly kind: "spared"; readonly error: unknown }
   /** The lease was gone before the handler could start. */
   | { readonly kind: "not-started" }
   /** The store failed it, or another run that blocked the event loop did. */
@@ -40,6 +48,7 @@ type Verdict =
 
 export const ABANDONED: Outcome = { kind: "abandoned" };
 export const BUSY: Outcome = { kind: "busy" };
+export const REFUSED: Outcome = { kind: "refused" };
 
 type Policy = Schedule & Pick<Consumer, "onUnknown">;
 
@@ -56,6 +65,13 @@ export function decideFate(outcome: Outcome, history: History, schedule: Policy)
     // Never just ack a busy event: its holder may be dead.
     case "busy":
       return { type: "postponed", reason: "busy", delayMs: WAIT_MS };
+    case "refused":
+    case "waited":
+      return { type: "postponed", reason: "waited", delayMs: WAIT_MS };
+    case "over-limit":
+      return postponed("rate-limit", outcome.waitMs, schedule, outcome.waitMs);
+    case "spared":
+      return { type: "postponed", reason: "breaker", delayMs: WAIT_MS, error: outcome.error };
     case "not-started":
       return { type: "postponed", reason: "interrupted", delayMs: WAIT_MS };
     case "interrupted":
@@ -105,7 +121,8 @@ function postponed(
   schedule: Schedule,
   askedMs?: number,
 ): Fate {
-  const delaysMs = delaysOf(schedule);
+  // Only a handler asks for an exact time. Other waits would gain nothing by many brief delays.
+  const delaysMs = delaysOf(schedule).filter((ms) => reason === "retry-later" || ms >= WAIT_MS);
   const delayMs = delaysMs.findLast((ms) => ms <= waitMs) ?? delaysMs[0]!;
   return { type: "postponed", reason, delayMs, askedMs };
 }

@@ -24,6 +24,8 @@ export interface History {
   readonly unknown: number;
   /** How long its handlers have asked it to wait in all. */
   readonly deferredMs: number;
+  /** When it first failed, if its consumer has a breaker. */
+  failingSince: number | undefined;
   /** When it is due. A policy's shorter TTL, or one hop of a long wait, brings it back earlier. */
   readonly notBefore: number;
   /** For a copy that is back early, whose body is not read. */
@@ -54,6 +56,7 @@ export function readHistory(delivery: Delivery, queue: string): History {
     eventId: typeof eventId === "string" && counts[HEADER.notBefore] ? eventId : undefined,
     fingerprint: isFingerprint(fingerprint) ? fingerprint : undefined,
     deferredMs: countIn(counts[HEADER.deferredMs]),
+    failingSince: countIn(counts[HEADER.failingSince]) || undefined,
     notBefore: countIn(counts[HEADER.notBefore]),
     suspect: delivery.redelivered || headers[HEADER.suspect] === true,
     exchange: typeof exchange === "string" ? exchange : delivery.exchange,
@@ -102,7 +105,8 @@ export function retryHeaders(
   const dueInMs = fate.type === "retried" || reason === "unknown" ? fate.delayMs : askedMs;
   const notBefore = dueInMs === undefined ? history.notBefore : epochMs + dueInMs;
   // A wait counts for at least the delay that it really takes, or RetryLater(0) could go on for ever.
-  const deferredMs = askedMs === undefined ? 0 : Math.max(askedMs, fate.delayMs);
+  const isDeferred = askedMs !== undefined && reason === "retry-later";
+  const deferredMs = isDeferred ? Math.max(askedMs, fate.delayMs) : 0;
   const interrupted = reason === "interrupted" && "error" in fate;
   return {
     ...freshHeaders(history),
@@ -113,6 +117,7 @@ export function retryHeaders(
     [HEADER.suspect]: history.suspect || undefined,
     [HEADER.notBefore]: notBefore > epochMs ? notBefore : undefined,
     [HEADER.eventId]: notBefore > epochMs ? eventId : undefined,
+    [HEADER.failingSince]: history.failingSince,
     [HEADER.deferredMs]: history.deferredMs + deferredMs || undefined,
   };
 }

@@ -94,7 +94,8 @@ export class Intake {
   #end(delivery: Delivery, report: DeliveryReport): void {
     const isAbandoned = report.type === "abandoned";
     this.#runtime.report(report);
-    this.#window.release(delivery.body.length, !isAbandoned && !this.isRetired);
+    const showsPace = !isAbandoned && !this.isRetired;
+    this.#window.release(delivery.body.length, showsPace, !this.#scheduler.flow.isThrottled);
     if (isAbandoned && delivery.live) {
       if (report.error !== undefined) this.#setAside(report.error);
       else if (!this.isRetired) delivery.requeue();

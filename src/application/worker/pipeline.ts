@@ -18,9 +18,9 @@ export type Pipeline = (delivery: Delivery, signal: AbortSignal) => Promise<Deli
 export function pipeline(runtime: ConsumerRuntime, scheduler: Scheduler): Pipeline {
   const { consumer, store, clock } = runtime;
   const { queue } = consumer;
-  const { memory } = scheduler;
+  const { memory, flow } = scheduler;
   const read = jobReader(consumer, store.namespace, clock);
-  const runner = new Runner(runtime);
+  const runner = flow.gate(new Runner(runtime));
   const suspects = new Suspects(runtime, scheduler, read, runner);
   const longestWaitMs = Math.max(MAX_DEFERRED_MS, ...consumer.retryDelaysMs);
 
@@ -50,6 +50,7 @@ export function pipeline(runtime: ConsumerRuntime, scheduler: Scheduler): Pipeli
         outcome = isEarly ? { kind: "early", waitMs } : ABANDONED;
       }
     } catch (error) {
+      flow.heed(error);
       if (hasCode(error, "INVALID_MESSAGE")) eventId = error.id || undefined;
       outcome = signal.aborted && error === signal.reason ? ABANDONED : outcomeOfError(error);
     }

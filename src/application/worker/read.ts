@@ -1,27 +1,19 @@
 import type { Consumer } from "../consumer/consumer.ts";
 import type { Handler } from "../consumer/handler.ts";
 import { isStableId } from "../effects/stable-id.ts";
-import { describeError } from "../error-text.ts";
-import { hasCode, ignore, OncehopError } from "../errors.ts";
+import { OncehopError } from "../errors.ts";
 import { inflatedSize } from "../events/compression.ts";
 import type { ReceivedEvent } from "../events/event.ts";
 import { fingerprintOf } from "../events/fingerprint.ts";
-import { idFault, normalizeId } from "../events/id.ts";
 import { andThen, idOf, validate } from "../events/read-event.ts";
-import { redactThrown } from "../events/redaction.ts";
-import { kindOf } from "../events/schema.ts";
-import {
-  type Contents,
-  invalidMessage,
-  Received,
-  type ReceivedMessage,
-} from "../formats/format.ts";
+import { type Contents, Received } from "../formats/format.ts";
 import { keyPrefix } from "../guard/store-key.ts";
 import { CAUSATION_HEADER } from "../headers.ts";
 import type { Delivery } from "../ports/broker.ts";
 import { type Clock, within } from "../ports/clock.ts";
 import { dispatch, nameOf } from "./dispatch.ts";
 import type { History } from "./history.ts";
+import { keyFrom, numbersAsText, withLazyId } from "./keys.ts";
 import { type Reading, Readings } from "./readings.ts";
 
 /** A delivery that has not been read yet. */
@@ -40,6 +32,8 @@ export interface Job extends Arrival {
   readonly storeKey: string;
   /** Undefined for an event that is known by its key alone. */
   readonly fingerprint: string | undefined;
+  /** Under a rate limit with a `key`. */
+  readonly rateKey: string | undefined;
 }
 
 export type Reader = (arrival: Arrival) => Job | Promise<Job>;
@@ -50,7 +44,8 @@ export type Reader = (arrival: Arrival) => Job | Promise<Job>;
  * the signal's reason if that aborts first, and with a `RetryLater` that the user's code throws.
  */
 export function jobReader(consumer: Consumer, namespace: string | undefined, clock: Clock): Reader {
-  const { queue, handlers, onConflict, timeoutMs } = consumer;
+  const { queue, handlers, onConflict, timeoutMs, rateLimit } = consumer;
+  const rateKeyOf = rateLimit?.key && numbersAsText(rateLimit.key);
   const prefixes = new Map(
     handlers.map((handler) => [
       handler,
@@ -88,10 +83,13 @@ export function jobReader(consumer: Consumer, namespace: string | undefined, clo
     return andThen(
       validate(handler.event.payload, hasId ? id : "", contents, message),
       (checked) => {
-        const key = handler.key ? businessKey(handler, checked, id, message) : checked.id;
+        const key = handler.key
+          ? keyFrom("key", handler.key, handler, withLazyId(checked, id), message)
+          : checked.id;
         const event = hasId ? checked : { ...checked, id: key };
         const storeKey = prefixes.get(handler)! + key;
-        return { delivery, history, signal, handler, event, key, storeKey, fingerprint };
+        const rateKey = rateKeyOf && keyFrom("rateLimit.key", rateKeyOf, handler, event, message);
+        return { delivery, history, signal, handler, event, key, storeKey, fingerprint, rateKey };
       },
     );
   }
@@ -126,36 +124,4 @@ function isFollowUp(id: string, { event }: Handler, delivery: Delivery): boolean
   if (!(CAUSATION_HEADER in delivery.headers) || event.format.idField) return false;
   // A format may put something before the id that it was given, as CloudEvents does its source.
   return isStableId(id.slice(id.lastIndexOf("#") + 1));
-}
-
-function businessKey(
-  handler: Handler,
-  checked: ReceivedEvent<unknown>,
-  id: ReturnType<typeof idOf>,
-  message: ReceivedMessage,
-): string {
-  const { createdAt, payload } = checked;
-  // A key made from an id that is missing would be the same for every such event.
-  const event =
-    typeof id === "string"
-      ? checked
-      : {
-          createdAt,
-          payload,
-          get id(): never {
-            throw id();
-          },
-        };
-  let key: unknown;
-  try {
-    key = handler.key!(event, message);
-  } catch (error) {
-    if (hasCode(error, "RETRY_LATER", "INVALID_MESSAGE")) throw error;
-    const fault = redactThrown(describeError(error).message, payload, handler.event.payload);
-    throw invalidMessage(`key() threw: ${fault}`, checked.id);
-  }
-  if (key instanceof Promise) key.catch(ignore);
-  const fault = idFault(key, handler.event.limits.maxKeyBytes);
-  if (fault) throw invalidMessage(`key() gave ${kindOf(key)}, which ${fault}`, checked.id);
-  return normalizeId(key as string);
 }

@@ -19,7 +19,7 @@ import type { Outcome } from "./fate.ts";
 import { type MiddlewareContext, runMiddleware } from "./middleware.ts";
 import type { Job } from "./read.ts";
 import type { ConsumerRuntime } from "./runtime.ts";
-import type { Executor } from "./scheduler.ts";
+import type { Executor, FreeSlot } from "./scheduler.ts";
 
 /** Runs one consumer's handlers, and cuts off those that are still running at the shutdown deadline. */
 export class Runner implements Executor<Job> {
@@ -38,7 +38,7 @@ export class Runner implements Executor<Job> {
     });
   }
 
-  execute(job: Job, lease: Lease, freeSlot: (handlerMs: number) => void): Promise<Outcome> {
+  execute(job: Job, lease: Lease, freeSlot: FreeSlot): Promise<Outcome> {
     return new Run(this, job, lease, freeSlot).start();
   }
 }
@@ -51,7 +51,7 @@ class Run implements Guarded<void>, InBag {
   onCutOff: ((reason: OncehopError) => void) | undefined;
 
   readonly #runner: Runner;
-  readonly #freeSlot: (handlerMs: number) => void;
+  readonly #freeSlot: FreeSlot;
   #resolve: (outcome: Outcome) => void = ignore;
   #timeout: Alarm | undefined;
   #startedAt: number | undefined;
@@ -64,7 +64,7 @@ class Run implements Guarded<void>, InBag {
   #carried: Headers = NO_HEADERS;
   #messages: readonly OutgoingMessage[] | undefined;
 
-  constructor(runner: Runner, job: Job, lease: Lease, freeSlot: (handlerMs: number) => void) {
+  constructor(runner: Runner, job: Job, lease: Lease, freeSlot: FreeSlot) {
     this.#runner = runner;
     this.job = job;
     this.lease = lease;
@@ -105,14 +105,20 @@ class Run implements Guarded<void>, InBag {
     this.#hasBlocked = ms >= BLOCKED_MS;
     if (typeof returned !== "object" && !this.#steps && !this.#followUps) {
       this.#handlerHasEnded = true;
-      return this.#stopTiming(ms);
+      return this.#freeSlot(this.#stopTiming(ms));
     }
     const { timeoutMs } = consumer;
     this.#runner.awaited.add(this);
     const timeOut = (): void =>
       this.cutOff(new OncehopError("TIMEOUT", `the handler ran past timeoutMs (${timeoutMs})`));
     this.#timeout = clock.after(timeoutMs - ms, timeOut, "timeout");
-    return this.#awaitHandler(returned).finally(() => this.#stopTiming(clock.now() - startedAt));
+    return this.#awaitHandler(returned).then(
+      () => this.#freeSlot(this.#stopTiming(clock.now() - startedAt)),
+      (error: unknown) => {
+        this.#stopTiming(clock.now() - startedAt);
+        throw error;
+      },
+    );
   }
 
   /** Sends follow-ups, unless the store has an outbox. Gives those that are left for it to commit. */
@@ -185,11 +191,10 @@ class Run implements Guarded<void>, InBag {
     if (this.#followUps) this.#messages = await this.#followUps.messages(this.#carried);
   }
 
-  #stopTiming(ms: number): void {
-    this.#handlerMs ??= ms;
+  #stopTiming(ms: number): number {
     this.#timeout?.cancel();
     this.#runner.awaited.delete(this);
-    this.#freeSlot(ms);
+    return (this.#handlerMs ??= ms);
   }
 
   #outcomeOf(result: Result<void>): Outcome {

@@ -1,13 +1,15 @@
 // The scheduler decides when each of a consumer's events may start. An event waits here with no lease,
-// connection or transaction. It is claimed when a slot is free or about to be, and starts in that slot.
+// connection or transaction. It is claimed when a slot is free or about to be, and its flow has room.
 //
 //   waiting --claim--> claimed --slot--> running --handler returns--> finishing (its marker)
 
 import { keepsOrder } from "../consumer/consumer.ts";
+import { WAIT_MS } from "../consumer/topology.ts";
 import { conflictError } from "../events/fingerprint.ts";
+import { Flow } from "../flow/flow.ts";
 import { Lease, type LeaseTerms } from "../guard/lease.ts";
 import { type Alarm, sleep } from "../ports/clock.ts";
-import { ABANDONED, BUSY, type Outcome } from "./fate.ts";
+import { ABANDONED, BUSY, type Outcome, REFUSED } from "./fate.ts";
 import { MemoryBudget } from "./memory-budget.ts";
 import type { Arrival } from "./read.ts";
 import type { ConsumerRuntime } from "./runtime.ts";
@@ -16,15 +18,22 @@ import type { ConsumerRuntime } from "./runtime.ts";
 export interface Task extends Arrival {
   readonly storeKey: string;
   readonly fingerprint?: string | undefined;
+  readonly rateKey?: string | undefined;
   /** Default: the consumer's. */
   readonly leaseMs?: number;
   /** Nothing else of this consumer's may run beside it. */
   readonly alone?: boolean;
 }
 
+/** Given the time that the handler took, if it ran. */
+export type FreeSlot = (handlerMs?: number) => void;
+
 export interface Executor<T extends Task> {
-  /** Ends the lease. It calls `freeSlot` as soon as the handler has returned, with the time that took. */
-  execute(task: T, lease: Lease, freeSlot: (handlerMs: number) => void): Promise<Outcome>;
+  /**
+   * Ends the lease. It calls `freeSlot` as soon as the handler has succeeded. A failure keeps its slot
+   * until the outcome is known, since that may be a reason to start nothing more.
+   */
+  execute(task: T, lease: Lease, freeSlot: FreeSlot): Promise<Outcome>;
 }
 
 interface Entry {
@@ -35,6 +44,8 @@ interface Entry {
   holdsSlot: boolean;
   /** How often its claim has been answered "busy". */
   looks: number;
+  /** It was waiting already at the last look for those that have waited too long. */
+  isOld: boolean;
 }
 
 /** Events are claimed as far ahead as the slots will get through in this time, to hide the round trip. */
@@ -54,6 +65,7 @@ const LOOK_AGAIN_IN_ORDER_MS = 200;
 
 export class Scheduler {
   readonly memory: MemoryBudget;
+  readonly flow: Flow;
   readonly #runtime: ConsumerRuntime;
   readonly #terms: LeaseTerms;
   readonly #waiting: Entry[] = [];
@@ -68,12 +80,19 @@ export class Scheduler {
   #handlerMs = Infinity;
   #turnBeganAt: number | undefined;
   #staleAlarm: Alarm | undefined;
+  #ageAlarm: Alarm | undefined;
 
-  constructor(runtime: ConsumerRuntime) {
+  /** `onFlow` is called whenever the flow's state may have changed. */
+  constructor(runtime: ConsumerRuntime, onFlow: () => void) {
     const { store, clock, consumer, consumerCount: among } = (this.#runtime = runtime);
     const { queue, leaseMs, doneTtlMs } = consumer;
     this.#terms = { store, clock, leaseMs, doneTtlMs, consumer: { queue, among } };
     this.memory = new MemoryBudget(among);
+    this.flow = new Flow(
+      runtime,
+      () => this.#claimed.length,
+      () => (onFlow(), this.#advance()),
+    );
   }
 
   /** How many tasks are in hand and have not started. */
@@ -84,7 +103,15 @@ export class Scheduler {
   /** Executes the task in its turn, or says why not. */
   run<T extends Task>(task: T, executor: Executor<T>): Promise<Outcome> {
     return new Promise((resolve) => {
-      const entry = { task, executor, resolve, lease: undefined, holdsSlot: false, looks: 0 };
+      const entry = {
+        task,
+        executor,
+        resolve,
+        lease: undefined,
+        holdsSlot: false,
+        looks: 0,
+        isOld: false,
+      };
       if (task.alone) this.#waiting.unshift(entry);
       else this.#waiting.push(entry);
       this.#advance();
@@ -110,11 +137,14 @@ export class Scheduler {
       void this.#claim(this.#waiting.shift()!);
     }
     this.#watchClaimed();
+    this.#watchWaiting();
     this.#isAdvancing = false;
   }
 
   #mayClaim({ alone }: Task): boolean {
-    const admitted = this.#claiming + this.#claimed.length + this.#running;
+    const unstarted = this.#claiming + this.#claimed.length;
+    if (unstarted >= this.flow.room) return false;
+    const admitted = unstarted + this.#running;
     if (alone || this.#isAlone) return admitted + this.#finishing === 0;
     const { concurrency } = this.#runtime.consumer;
     const ahead = Math.min((concurrency * CLAIM_AHEAD_MS) / this.#handlerMs, MAX_CLAIMED_AHEAD);
@@ -188,9 +218,40 @@ export class Scheduler {
   }
 
   #finish(entry: Entry, outcome: Outcome): void {
-    this.#freeSlot(entry);
+    this.#freeSlot(entry, outcome.handlerMs);
     this.#finishing--;
-    entry.resolve(outcome);
+    if (outcome === REFUSED) void this.#takeBack(entry);
+    else entry.resolve(outcome);
+    this.#advance();
+  }
+
+  async #takeBack(entry: Entry): Promise<void> {
+    const outcome = await this.flow.wait(entry.task);
+    if (outcome) entry.resolve(outcome);
+    else this.#putFirst([entry]);
+  }
+
+  /** The broker takes back all that a worker holds once one message is older than its consumer timeout. */
+  #watchWaiting(): void {
+    if (this.#waiting.length === 0) {
+      this.#ageAlarm?.cancel();
+      this.#ageAlarm = undefined;
+    } else if (!this.#ageAlarm && this.flow.room <= 0) {
+      const { clock, consumer } = this.#runtime;
+      const ms = Math.max((consumer.consumerTimeoutMs - consumer.timeoutMs) / 4, WAIT_MS);
+      this.#ageAlarm = clock.after(ms, () => this.#releaseOld(), "flow");
+    }
+  }
+
+  #releaseOld(): void {
+    // A copy goes to the back of the queue, and a message that is given back keeps its place.
+    const outcome: Outcome = keepsOrder(this.#runtime.consumer) ? ABANDONED : { kind: "waited" };
+    for (const entry of this.#waiting.splice(0)) {
+      if (entry.isOld) entry.resolve(outcome);
+      else this.#waiting.push(entry);
+      entry.isOld = true;
+    }
+    this.#ageAlarm = undefined;
     this.#advance();
   }
 

@@ -1,4 +1,5 @@
 import type { Consumer } from "../consumer/consumer.ts";
+import { quote } from "../error-text.ts";
 import { ignore } from "../errors.ts";
 import { keyPrefix, reservedKey } from "../guard/store-key.ts";
 import { OUTBOX, OUTBOX_RECORD_TTL_MS, recordVirtualHost } from "../guard/virtual-host.ts";
@@ -14,6 +15,22 @@ const PROBE_TTL_MS = 1000;
 const NO_FINGERPRINTS =
   "the store keeps no fingerprints, so a different event with a done id is skipped as a " +
   'duplicate; add them as storeConformance describes, or set onConflict: "skip" to accept that';
+
+const NO_RECORDS =
+  'the store has no records, so "oncehop pause" does not reach this worker, and a RetryLater for ' +
+  "the whole queue stops this worker alone; use the Redis or Postgres store, or add them to yours";
+
+/** The first feature that a consumer uses and that the store lacks the means for. */
+export function findLack(
+  { records }: IdempotencyStore<unknown>,
+  consumers: readonly Consumer[],
+): string | undefined {
+  const limited = records ? undefined : consumers.find(({ rateLimit }) => rateLimit);
+  return (
+    limited &&
+    `the rateLimit of ${quote(limited.queue)} needs a store with records, as the Redis, Postgres and memory stores have`
+  );
+}
 
 interface Watched {
   readonly store: IdempotencyStore<unknown>;
@@ -103,9 +120,11 @@ export class StoreWatch {
     const compares = consumers.some(
       ({ onConflict, handlers }) => onConflict === "park" && handlers.some(({ key }) => !key),
     );
-    for (const message of compares && !store.keepsFingerprints
-      ? [...warnings, NO_FINGERPRINTS]
-      : warnings) {
+    const lacks = [
+      ...(compares && !store.keepsFingerprints ? [NO_FINGERPRINTS] : []),
+      ...(store.records ? [] : [NO_RECORDS]),
+    ];
+    for (const message of [...warnings, ...lacks]) {
       if (!this.#warned.has(message)) report({ type: "warning", message });
       this.#warned.add(message);
     }

@@ -4,6 +4,7 @@ import { describeError } from "../error-text.ts";
 import { ignore } from "../errors.ts";
 import { backoffMs, Outage, type Patience } from "../outage.ts";
 import { sleep } from "../ports/clock.ts";
+import type { Health } from "../ports/observer.ts";
 import { Intake } from "./intake.ts";
 import { type Pipeline, pipeline } from "./pipeline.ts";
 import type { ConsumerRuntime, Runtime } from "./runtime.ts";
@@ -22,7 +23,8 @@ export class Subscriber {
   #current: Intake | undefined;
   #subscribing: Promise<void> | undefined;
   #declaring: Promise<void> | undefined;
-  #state: "wanted" | "paused" | "stopped" = "wanted";
+  #state: "starting" | "wanted" | "paused" | "stopped" = "starting";
+  #isPausedByStore = false;
 
   constructor(consumer: Consumer, runtime: Runtime) {
     const dependency = { for: "broker", queue: consumer.queue } as const;
@@ -32,7 +34,7 @@ export class Subscriber {
     });
     this.queue = consumer.queue;
     this.#runtime = { ...runtime, consumer, brokerOutage, declare: () => this.#declare() };
-    this.#scheduler = new Scheduler(this.#runtime);
+    this.#scheduler = new Scheduler(this.#runtime, () => this.#followStore());
     this.#pipeline = pipeline(this.#runtime, this.#scheduler);
   }
 
@@ -41,7 +43,12 @@ export class Subscriber {
     const error = this.#runtime.brokerOutage.error ?? this.#current?.blockage;
     if (this.#state === "paused") return `${this.queue}: paused`;
     if (error) return `${this.queue}: ${describeError(error).message}`;
-    return this.#current ? undefined : `${this.queue}: not consuming`;
+    return this.#current || this.#isPausedByStore ? undefined : `${this.queue}: not consuming`;
+  }
+
+  get health(): Health["queues"][number] {
+    const state = this.#state === "paused" ? "paused" : this.#scheduler.flow.state;
+    return { queue: this.queue, consuming: !this.problem && state !== "paused", state };
   }
 
   /** Waits for the broker, declares the topology, and makes sure that a message could be moved. */
@@ -50,18 +57,28 @@ export class Subscriber {
     return brokerOutage.retry(() => this.#declare().then(() => broker.checkCopies?.()), patience);
   }
 
-  /** The side queues have no consumer, so to a policy they look unused. Resolves when `signal` aborts. */
-  async keepSideQueues(signal: AbortSignal): Promise<void> {
+  /** Learns whether the queue is paused, and then consumes unless it is. */
+  async start({ signal, giveUp }: Patience & { signal: AbortSignal }): Promise<void> {
+    await this.#scheduler.flow.queue.start(signal);
+    if (this.#state === "starting") this.#state = "wanted";
+    await this.#subscribe(giveUp);
+    void this.#keepQueues(signal);
+  }
+
+  /** A queue with no consumer looks unused to a policy. Resolves when `signal` aborts. */
+  async #keepQueues(signal: AbortSignal): Promise<void> {
     const { broker, consumer, clock } = this.#runtime;
     if (!broker.renew) return;
-    const queues = queuesOf(consumer).filter(({ name }) => name !== this.queue);
-    do for (const queue of queues) if (!signal.aborted) await broker.renew(queue.name);
-    while (await sleep(clock, RENEW_EVERY_MS, signal));
+    do {
+      for (const { name } of queuesOf(consumer)) {
+        if (!signal.aborted && !(name === this.queue && this.#current)) await broker.renew(name);
+      }
+    } while (await sleep(clock, RENEW_EVERY_MS, signal));
   }
 
   /** Resolves once consuming, or no longer meant to be. A lost subscription is made again. */
-  async subscribe(giveUp?: Patience["giveUp"]): Promise<void> {
-    while (!this.#current && this.#state === "wanted") {
+  async #subscribe(giveUp?: Patience["giveUp"]): Promise<void> {
+    while (!this.#current && this.#state === "wanted" && !this.#isPausedByStore) {
       await (this.#subscribing ??= this.#open(giveUp).finally(
         () => (this.#subscribing = undefined),
       ));
@@ -77,7 +94,7 @@ export class Subscriber {
 
   resume(): Promise<void> {
     if (this.#state === "paused") this.#state = "wanted";
-    return this.subscribe();
+    return this.#subscribe();
   }
 
   /** Starts nothing more, and resolves when what is running has finished. */
@@ -112,7 +129,13 @@ export class Subscriber {
     void this.#retireAll();
     this.#runtime.report({ type: "disconnected", queue: this.queue, error });
     await sleep(this.#runtime.clock, backoffMs(0));
-    await this.subscribe();
+    await this.#subscribe();
+  }
+
+  #followStore(): void {
+    if (this.#isPausedByStore === (this.#scheduler.flow.state === "paused")) return;
+    this.#isPausedByStore = !this.#isPausedByStore;
+    (this.#isPausedByStore ? this.#retireAll() : this.#subscribe()).catch(ignore);
   }
 
   #retireAll(): Promise<unknown> {

@@ -11,7 +11,7 @@ import { hasCode, ignore, OncehopError, PermanentError } from "../errors.ts";
 import type { Lease } from "../guard/lease.ts";
 import { keyPrefix, reservedKey } from "../guard/store-key.ts";
 import { sleep } from "../ports/clock.ts";
-import { ABANDONED, BUSY, type Outcome } from "./fate.ts";
+import { ABANDONED, BUSY, type Outcome, REFUSED } from "./fate.ts";
 import type { Arrival, Job, Reader } from "./read.ts";
 import type { ConsumerRuntime } from "./runtime.ts";
 import type { Executor, Scheduler, Task } from "./scheduler.ts";
@@ -91,6 +91,7 @@ export class Suspects {
         return lease.release().then(() => ABANDONED);
       }
       const outcome = await this.#runner.execute(job, lease, freeSlot);
+      if (outcome === REFUSED) return outcome;
       if (outcome.blocked) return alone ? { ...outcome, blocked: "by-it" } : outcome;
       await this.#forget(job.storeKey, NOTE.crashes);
       return outcome;
@@ -130,8 +131,12 @@ export class Suspects {
   async #schedule<T extends Task>(task: T, execute: Executor<Task>["execute"]): Promise<Outcome> {
     const counted: Executor<Task> = {
       execute: async (admitted, lease, freeSlot) => {
-        const refusal = await this.#count(admitted, lease);
-        return refusal ? lease.release().then(() => refusal) : execute(admitted, lease, freeSlot);
+        const crashes = await this.#count(admitted, lease);
+        if (typeof crashes !== "number") return lease.release().then(() => crashes);
+        const outcome = await execute(admitted, lease, freeSlot);
+        if (outcome === REFUSED)
+          await this.#note(lease.key, NOTE.crashes, String(crashes), admitted.signal).catch(ignore);
+        return outcome;
       },
     };
     const outcome = await this.#scheduler.run<Task>(task, counted);
@@ -146,8 +151,8 @@ export class Suspects {
     }
   }
 
-  /** Raises the count, or says why the task must not start. */
-  async #count({ alone, signal }: Task, { key }: Lease): Promise<Outcome | undefined> {
+  /** Raises the count and gives the one before, or says why the task must not start. */
+  async #count({ alone, signal }: Task, { key }: Lease): Promise<Outcome | number> {
     try {
       const crashes = Number((await this.#look(key, NOTE.crashes, signal)) ?? 0);
       if (crashes >= MAX_CRASHES) {
@@ -158,7 +163,7 @@ export class Suspects {
       }
       if (crashes > 0 && !alone) return MUST_RUN_ALONE;
       await this.#note(key, NOTE.crashes, String(crashes + 1), signal);
-      if (!signal.aborted) return undefined;
+      if (!signal.aborted) return crashes;
       await this.#note(key, NOTE.crashes, String(crashes), signal);
       return ABANDONED;
     } catch (error) {

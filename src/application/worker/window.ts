@@ -52,7 +52,7 @@ export class Window {
   }
 
   /** For each delivery that was taken. One that was given back shows nothing of the work's pace. */
-  release(bytes: number, wasWorkedOn: boolean): void {
+  release(bytes: number, wasWorkedOn: boolean, mayGrow: boolean): void {
     this.#held--;
     this.#heldBytes -= bytes;
     if (!this.#adapts || !wasWorkedOn) return;
@@ -63,7 +63,7 @@ export class Window {
       this.#ended = this.#largest = 0;
     }
     this.#largest = Math.max(this.#largest, bytes);
-    if (++this.#ended <= this.size || this.#resizes > 0) return;
+    if (++this.#ended <= this.size || this.#resizes > 0 || !mayGrow) return;
     const fitting = Math.floor(MAX_BYTES / 2 / this.#largest);
     const size = Math.min(this.size * GROWTH, MAX_MESSAGES);
     if (size > this.size && size <= fitting) this.#change(size);

@@ -12,7 +12,7 @@ import type { IdempotencyStore, Relay } from "../ports/store.ts";
 import { observedPublish, reportTo } from "../reporting.ts";
 import type { Middleware } from "./middleware.ts";
 import type { Runtime } from "./runtime.ts";
-import { StoreWatch } from "./store-watch.ts";
+import { findLack, StoreWatch } from "./store-watch.ts";
 import { Subscriber } from "./subscriber.ts";
 
 /** What `startWorker` takes. */
@@ -41,7 +41,7 @@ export interface Worker {
   health(): Health;
   /**
    * Takes no more messages from one queue, or by default from any, and lets running handlers finish.
-   * Resolves once the broker knows. A worker with a paused queue is not ready.
+   * Resolves once the broker knows. Until `resume`, this worker is not ready.
    */
   pause(queue?: string): Promise<void>;
   /** Undoes `pause`, and resolves once consuming. */
@@ -75,7 +75,7 @@ const workerOptions = option.optionsOf({
 export async function startWorker<Tx>(options: WorkerOptions<Tx>): Promise<Worker> {
   const { broker, store, consumers, observers, middleware, shutdownTimeoutMs, signal, clock } =
     option.parseOptions("startWorker", workerOptions, options);
-  const clash = findClash(consumers);
+  const clash = findClash(consumers) ?? findLack(store, consumers);
   if (clash) throw option.invalidOptions("startWorker", clash);
   signal?.throwIfAborted();
 
@@ -109,8 +109,7 @@ export async function startWorker<Tx>(options: WorkerOptions<Tx>): Promise<Worke
       ...subscribers.map((each) => each.prepare(patience)),
     ]);
     if (!stopping.signal.aborted) relay = store.startRelay?.(runtime.sink, report);
-    await Promise.all(subscribers.map((each) => each.subscribe(giveUp)));
-    for (const each of subscribers) void each.keepSideQueues(stopping.signal);
+    await Promise.all(subscribers.map((each) => each.start(patience)));
   }
 
   async function shutDown(): Promise<void> {
@@ -130,13 +129,12 @@ export async function startWorker<Tx>(options: WorkerOptions<Tx>): Promise<Worke
     const problems = subscribers.flatMap(({ problem }) => problem ?? []);
     if (storeWatch.error) problems.push(`store: ${describeError(storeWatch.error).message}`);
     const reasons = stopping.signal.aborted ? ["stopping"] : problems;
-    const queues = subscribers.map(({ queue, problem }) => ({ queue, consuming: !problem }));
     return {
       ready: reasons.length === 0,
       reasons,
       stopping: stopping.signal.aborted,
       storeUp: !storeWatch.error,
-      queues,
+      queues: subscribers.map((each) => each.health),
     };
   }
 

@@ -1,9 +1,18 @@
 import { delayQueue, delaysOf, parkingQueue } from "../../application/consumer/topology.ts";
 import { quote } from "../../application/error-text.ts";
+import { readStates } from "../../application/flow/queue-record.ts";
 import { recordedVirtualHost } from "../../application/guard/virtual-host.ts";
-import { type Answer, table } from "../answer.ts";
+import { FLOW_STATES, type FlowState } from "../../application/ports/observer.ts";
+import { type Answer, roughly, table } from "../answer.ts";
 import type { Context } from "../context.ts";
 import { countQueue } from "../parking/counts.ts";
+
+const NOTES: Partial<Record<FlowState, (leftMs: number) => string>> = {
+  paused: () => 'until "oncehop resume"',
+  "retry-later": (leftMs) => `for ${roughly(leftMs)} more, as a handler asked`,
+  "breaker-open": () => "on at least one worker, whose log has the error",
+  "rate-limited": () => "events are waiting for the limit",
+};
 
 export async function status({ broker, store, consumer, progress }: Context): Promise<Answer> {
   const { queue } = consumer;
@@ -42,6 +51,13 @@ export async function status({ broker, store, consumer, progress }: Context): Pr
       : await recordedVirtualHost(store, queue).catch((error: Error) => {
           progress.warn(`cannot tell which virtual host the keys belong to: ${error.message}`);
         });
+  const states =
+    outbox === null || !store.records
+      ? undefined
+      : await readStates(store, queue).catch((error: Error) => {
+          progress.warn(`cannot tell whether the queue is paused: ${error.message}`);
+        });
+  const flow = states ? FLOW_STATES.filter((state) => states[state]) : undefined;
 
   const rows = [
     ["consumers", consumers, ""],
@@ -49,6 +65,7 @@ export async function status({ broker, store, consumer, progress }: Context): Pr
     ...delays.map((delay) => ["retrying", delay.messages ?? "?", delay.queue]),
     ["parked", parked ?? "?", parkingQueue(queue)],
   ];
+  for (const state of flow ?? []) rows.push([state, "", NOTES[state]!(states![state]!)]);
   if (virtualHost && virtualHost !== broker.virtualHost) {
     rows.push(["keys", "", `of another virtual host, ${quote(virtualHost)}`]);
   }
@@ -56,6 +73,6 @@ export async function status({ broker, store, consumer, progress }: Context): Pr
     const why = outbox.error ? `: ${outbox.error}` : "";
     rows.push(["outbox", outbox.waiting, `${outbox.failing} failing${why}`]);
   }
-  const data = { queue, consumers, waiting, retrying, parked, delays, outbox, virtualHost };
+  const data = { queue, consumers, waiting, retrying, parked, delays, outbox, virtualHost, flow };
   return { data, lines: table(rows) };
 }

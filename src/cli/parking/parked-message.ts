@@ -9,13 +9,14 @@ import { parseTimestamp } from "../../application/events/timestamp.ts";
 import { keyPrefix, storeKey } from "../../application/guard/store-key.ts";
 import { HEADER } from "../../application/headers.ts";
 import { type Delivery, NO_HEADERS } from "../../application/ports/broker.ts";
+import { PARK_REASONS } from "../../application/ports/observer.ts";
 import { systemClock } from "../../application/system-clock.ts";
 import { deathIn, type History, readHistory } from "../../application/worker/history.ts";
 import { jobReader } from "../../application/worker/read.ts";
 
 /** The worker's reasons, the broker's, and the one for a message that says neither. */
 export const REASONS: readonly string[] = [
-  ...["exhausted", "permanent", "invalid", "crashed", "conflict", "unknown"],
+  ...PARK_REASONS,
   ...["rejected", "expired", "maxlen", "delivery_limit"],
   "unstated",
 ];

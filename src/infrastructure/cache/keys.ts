@@ -15,6 +15,9 @@ export function noteKey(key: string, name: string): string {
   return `idempotency:note:${encodeURIComponent(name)}:{${key}}`;
 }
 
+/** A record is kept as the note of this name. */
+export const RECORD_NOTE = "record";
+
 /** A done marker's value is its event's fingerprint, or this where there is none. */
 export const NO_FINGERPRINT = "1";
 

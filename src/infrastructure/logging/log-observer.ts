@@ -47,7 +47,8 @@ function logDelivery(logger: Logger, report: DeliveryReport): void {
       return logger.debug({ ...fields, ...errorFields(report.error) }, report.type);
     case "postponed": {
       const details = { ...fields, reason: report.reason };
-      if (report.reason !== "unknown") return logger.debug(details, report.type);
+      if (report.reason !== "unknown" && report.reason !== "breaker")
+        return logger.debug(details, report.type);
       return logger.warn({ ...details, ...errorFields(report.error) }, report.type);
     }
     case "abandoned":
@@ -73,6 +74,11 @@ function logWorker(logger: Logger, report: WorkerReport): void {
     case "paused":
     case "stopping":
       return logger.info({ queue }, report.type);
+    case "flow": {
+      const { state, forMs, error } = report;
+      if (state === "breaker-open") return logger.error({ queue, ...errorFields(error) }, state);
+      return logger[state === "retry-later" ? "warn" : "info"]({ queue, for_ms: forMs }, state);
+    }
     case "stopped":
       return logger[report.drained ? "info" : "warn"]({ drained: report.drained }, report.type);
     case "disconnected":

@@ -1,9 +1,11 @@
 import { namespaceOption } from "../../application/guard/guard-options.ts";
 import * as option from "../../application/options.ts";
 import type { Clock } from "../../application/ports/clock.ts";
+import type { Records } from "../../application/ports/records.ts";
 import type { IdempotencyStore, StoreOptions } from "../../application/ports/store.ts";
 import { systemClock } from "../../application/system-clock.ts";
 import { type KeyValueCache, storeOn } from "../cache/cache-store.ts";
+import { noteKey, RECORD_NOTE } from "../cache/keys.ts";
 
 /** What the in-memory adapters take. */
 export interface MemoryOptions {
@@ -16,13 +18,19 @@ export function memoryStore({
   clock = systemClock,
   namespace,
 }: MemoryOptions & StoreOptions = {}): IdempotencyStore {
-  return storeOn(
-    memoryCache(clock),
-    option.parseOptions("memoryStore's namespace", namespaceOption, namespace),
-  );
+  option.parseOptions("memoryStore's namespace", namespaceOption, namespace);
+  const cache = memoryCache(clock);
+  const records: Records = {
+    async read(key) {
+      const now = clock.epochMs();
+      return { text: (await cache.get(noteKey(key, RECORD_NOTE))) ?? undefined, now };
+    },
+    swap: (key, ...change) => cache.swap(noteKey(key, RECORD_NOTE), ...change),
+  };
+  return { ...storeOn(cache, namespace), records };
 }
 
-export function memoryCache(clock: Clock): KeyValueCache {
+export function memoryCache(clock: Clock): KeyValueCache & Pick<Records, "swap"> {
   const entries = new Map<string, { value: string; expiresAt: number }>();
   let pruneAtSize = 1024;
 
@@ -45,6 +53,7 @@ export function memoryCache(clock: Clock): KeyValueCache {
     set: async (key, value, ttlMs) => write(key, value, ttlMs),
     add: async (key, value, ttlMs) => read(key) === undefined && write(key, value, ttlMs),
     extendIfValue: async (key, value, ttlMs) => read(key) === value && write(key, value, ttlMs),
+    swap: async (key, expected, value, ttlMs) => read(key) === expected && write(key, value, ttlMs),
     deleteIfValue: async (key, value) => read(key) === value && entries.delete(key),
   };
 }

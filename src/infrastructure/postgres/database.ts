@@ -40,6 +40,17 @@ export class Database {
     }
   }
 
+  /**
+   * As `query`, but calls `create` first if the tables are missing. The command uses this, since it
+   * must not upgrade the tables under running workers.
+   */
+  queryOrCreate(create: () => Promise<void>, text: string, values?: unknown[]): Promise<Row[]> {
+    return this.query(text, values).catch((error: Error) => {
+      if (!error.message.includes("does not exist")) throw error;
+      return create().then(() => this.query(text, values));
+    });
+  }
+
   async connect(): Promise<Connection> {
     // Whoever is trying a call again must learn that it is over, or the process would never end.
     if (this.#isClosed) throw closedError();

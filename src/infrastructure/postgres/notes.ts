@@ -11,12 +11,7 @@ export function postgresNotes(database: Database, ready: () => Promise<void>): N
   return {
     async get(key, name) {
       const text = `SELECT value FROM ${table} WHERE key = $1 AND name = $2 AND expires_at > now()`;
-      const values = [keyBytes(key), Buffer.from(name)];
-      // The command reads notes too, and must not upgrade the tables under running workers.
-      const [row] = await database.query(text, values).catch((error: Error) => {
-        if (!error.message.includes("does not exist")) throw error;
-        return query(text, values);
-      });
+      const [row] = await database.queryOrCreate(ready, text, [keyBytes(key), Buffer.from(name)]);
       return (row?.value as Buffer | undefined)?.toString();
     },
     async set(key, name, text, ttlMs) {

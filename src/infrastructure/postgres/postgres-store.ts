@@ -21,6 +21,7 @@ import { ensureTables, schemaOption } from "./migration.ts";
 import { postgresNotes } from "./notes.ts";
 import { outboxOn, type OutboxTransaction } from "./outbox.ts";
 import { Pruner } from "./pruner.ts";
+import { postgresRecords } from "./records.ts";
 import { OutboxRelay } from "./relay.ts";
 import type { Transaction } from "./session.ts";
 import { Transactions } from "./transactions.ts";
@@ -120,6 +121,7 @@ export function postgresStore(pool: Pool, options: PostgresStoreOptions = {}): P
     },
     release: (ticket) => claims.release(ticket),
     notes: postgresNotes(database, ready),
+    records: postgresRecords(database, ready),
     ...postgresInspection(database),
     async check() {
       if (pool.options.max < 2) throw option.invalidOptions("postgresStore", POOL_OF_ONE);

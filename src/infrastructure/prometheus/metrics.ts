@@ -2,7 +2,13 @@ import { Gauge, Registry, type RegistryContentType } from "prom-client";
 import * as v from "valibot";
 import { OncehopError } from "../../application/errors.ts";
 import * as option from "../../application/options.ts";
-import type { DeliveryReport, Observer } from "../../application/ports/observer.ts";
+import {
+  type DeliveryReport,
+  FLOW_STATES,
+  type Observer,
+  PARK_REASONS,
+  POSTPONE_REASONS,
+} from "../../application/ports/observer.ts";
 import { type KnownWorker, withWorker } from "../known-workers.ts";
 import { counter, histogram } from "./zeroed.ts";
 
@@ -16,8 +22,6 @@ export interface PrometheusMetrics {
 
 // These lists and the workers' queues are the only values that a label can take.
 const OUTCOMES = ["handled", "duplicate", "ignored", "retried", "abandoned"] as const;
-const POSTPONED = ["busy", "interrupted", "retry-later", "unknown", "early"] as const;
-const PARKED = ["exhausted", "permanent", "invalid", "crashed", "conflict", "unknown"] as const;
 const FAILURES = ["unconfirmed", "unroutable", "queue_full", "overloaded", "too_large"] as const;
 
 const metricsOptions = option.optionsOf({
@@ -93,6 +97,19 @@ export function prometheusMetrics(
     },
   });
   new Gauge({
+    name: "oncehop_queue_state",
+    help: "1 for the state that the queue is in, which says what keeps its handlers from starting.",
+    labelNames: ["queue", "state"],
+    registers: [registry],
+    collect() {
+      const states = workers.flatMap(({ health }) => health().queues);
+      this.reset();
+      for (const { queue } of states)
+        for (const state of FLOW_STATES) this.set({ queue, state }, 0);
+      for (const { queue, state } of states) this.set({ queue, state }, 1);
+    },
+  });
+  new Gauge({
     name: "oncehop_store_up",
     help: "0 while a worker is waiting for its store.",
     registers: [registry],
@@ -105,8 +122,10 @@ export function prometheusMetrics(
 
   const bind = (queue: string) => ({
     outcomes: each(OUTCOMES, (outcome) => deliveries({ queue, outcome })),
-    postponed: each(POSTPONED, (reason) => deliveries({ queue, outcome: "postponed", reason })),
-    parked: each(PARKED, (reason) => deliveries({ queue, outcome: "parked", reason })),
+    postponed: each(POSTPONE_REASONS, (reason) =>
+      deliveries({ queue, outcome: "postponed", reason }),
+    ),
+    parked: each(PARK_REASONS, (reason) => deliveries({ queue, outcome: "parked", reason })),
     handlerTime: handlerTime(queue),
     eventAge: eventAge(queue),
     leasesLost: leasesLost({ queue }),

@@ -1,10 +1,9 @@
-import { createHash } from "node:crypto";
 import type { Ticket } from "../../application/ports/store.ts";
 import { doneKey, NO_FINGERPRINT, processingKey } from "../cache/keys.ts";
 import type { RedisConnection } from "./connection.ts";
-import { ANSWER, BATCH_SCRIPT, OPERATION } from "./script.ts";
+import { ANSWER, BATCH_SCRIPT, OPERATION, scriptOf } from "./script.ts";
 
-const SCRIPT_SHA = createHash("sha1").update(BATCH_SCRIPT).digest("hex");
+const runBatch = scriptOf(BATCH_SCRIPT);
 
 // A batch goes before the turn's end once it is as large as what Redis is working on, or Redis and
 // we would take turns to be idle. Past the larger size it would save little more.
@@ -55,26 +54,20 @@ export class Batcher {
   };
 
   #send(calls: readonly Call[]): void {
-    const args: string[] = [];
+    const keys: string[] = [];
     const details: string[] = [];
     let operations = "";
     for (const { operation, ticket, ttlMs } of calls) {
       details.push(ticket.token, String(ttlMs));
       if (operation === OPERATION.complete) details.push(ticket.fingerprint ?? NO_FINGERPRINT);
-      args.push(processingKey(ticket.key), doneKey(ticket.key));
+      keys.push(processingKey(ticket.key), doneKey(ticket.key));
       operations += operation;
     }
-    const keyCount = args.length;
-    args.push(operations, JSON.stringify(details));
+    const args = [operations, JSON.stringify(details)];
 
     this.#inFlight += calls.length;
     this.#connection
-      .run((client) =>
-        client.evalsha(SCRIPT_SHA, keyCount, ...args).catch((error: Error) => {
-          if (!error.message.startsWith("NOSCRIPT")) throw error;
-          return client.eval(BATCH_SCRIPT, keyCount, ...args);
-        }),
-      )
+      .run((client) => runBatch(client, keys, args))
       .finally(() => (this.#inFlight -= calls.length))
       .then(
         (reply) => {

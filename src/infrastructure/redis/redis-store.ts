@@ -13,6 +13,7 @@ import { tlsOption, type TlsOptions } from "../tls.ts";
 import { Batcher } from "./batcher.ts";
 import { createClients } from "./client.ts";
 import { type RedisClient, RedisConnection } from "./connection.ts";
+import { redisRecords } from "./records.ts";
 import { ANSWER, OPERATION } from "./script.ts";
 import { checkDurability, warningsAbout } from "./warnings.ts";
 
@@ -75,6 +76,7 @@ export function redisStore(
   const clients = owned ? createClients(server, timeoutMs, tls) : { client: server };
   const connection = new RedisConnection(clients, timeoutMs);
   const batcher = new Batcher(connection);
+  const noticed = new Set<string>();
 
   const store: IdempotencyStore = {
     namespace,
@@ -96,6 +98,7 @@ export function redisStore(
         await connection.run((redis) => redis.del(names.map((name) => noteKey(key, name))));
       },
     },
+    records: redisRecords(connection, (warning) => noticed.add(warning)),
     async inspect(key) {
       // In this order, a run that ends between the two is seen as both, never as neither.
       const [leases, ttl, marker] = await connection.run((redis) =>
@@ -124,7 +127,7 @@ export function redisStore(
       const warnings = (await connection.run(askAll)).flatMap((info) =>
         checkDurability(info, allowEviction),
       );
-      return [...new Set(warnings), ...warningsAbout(clients.client)];
+      return [...new Set(warnings), ...noticed, ...warningsAbout(clients.client)];
     },
     async close() {
       connection.close();

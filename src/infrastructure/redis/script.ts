@@ -1,3 +1,18 @@
+import { createHash } from "node:crypto";
+import type { RedisClient } from "./connection.ts";
+
+type Script = (client: RedisClient, keys: string[], args: string[]) => Promise<unknown>;
+
+/** Runs a script by its digest, and sends its text only to a server that does not have it. */
+export function scriptOf(text: string): Script {
+  const sha = createHash("sha1").update(text).digest("hex");
+  return (client, keys, args) =>
+    client.evalsha(sha, keys.length, ...keys, ...args).catch((error: Error) => {
+      if (!error.message.startsWith("NOSCRIPT")) throw error;
+      return client.eval(text, keys.length, ...keys, ...args);
+    });
+}
+
 /** What a batch can hold. Each is one letter of the script's first argument. */
 export const OPERATION = { claim: "c", renew: "n", complete: "d", release: "r" } as const;
 

@@ -13,6 +13,12 @@ export function choreEvent(queue, defineEvent) {
       heeds: v.optional(v.boolean(), false),
       /** The handler does not end before `crew.release()`. */
       held: v.optional(v.boolean(), false),
+      /** The handler throws until `crew.release()`. */
+      down: v.optional(v.boolean(), false),
+      /** Until `crew.release()`, the handler asks the whole queue to wait this long. */
+      waitMs: v.optional(v.number()),
+      /** For a limit or an order by key. */
+      key: v.optional(v.string()),
       /** The handler ends its process. */
       kills: v.optional(v.boolean(), false),
     }),

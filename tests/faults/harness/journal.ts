@@ -3,6 +3,7 @@
 
 import { existsSync, readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
+import { ask } from "../../support/postgres.ts";
 
 export const JOURNAL_CONFIG = [
   // A rewrite would keep the state and drop its history.
@@ -36,6 +37,12 @@ export function readJournal(server, { leaseMs, doneTtlMs }) {
     }
   }
   return { leases, markers };
+}
+
+/** On Postgres, the handlers' own rows stand for the markers that they commit with. */
+export async function readEffects({ url }) {
+  const markers = await ask("SELECT id, at::float8 FROM effects", [], url);
+  return { leases: [], markers, transactional: true };
 }
 
 /** One journal for several servers. What only `failed` had is marked as lost. */

@@ -11,7 +11,13 @@ export function audit({ traffic, runs, journal, parked, doomed = new Set() }) {
     duplicates: traffic.duplicates,
     done: 0,
     parked: 0,
-    repeats: { threw: 0, died: 0, leaseLost: 0, failover: 0 },
+    repeats: {
+      threw: 0,
+      died: 0,
+      leaseLost: 0,
+      failover: 0,
+      ...(journal.transactional && { rolledBack: 0 }),
+    },
     destroyed: { events: 0, markers: journal.markers.filter(({ lost }) => lost).length, framed: 0 },
     broken: { lost: [], ranAfterDone: [], healthyParked: [], unexplained: [] } as any,
   };
@@ -33,12 +39,14 @@ export function audit({ traffic, runs, journal, parked, doomed = new Set() }) {
       else ledger.broken.healthyParked.push(id);
     }
 
+    if (journal.transactional && markers.length > 1) ledger.broken.ranAfterDone.push(id);
     history.forEach((run, i) => {
       const earlierMarkers = markers.filter(({ at }) => at < run.claimedAt);
       if (earlierMarkers.some(({ lost }) => !lost)) return ledger.broken.ranAfterDone.push(id);
       if (i === 0) return;
       const cause = earlierMarkers.length > 0 ? "failover" : causeOfRepeat(history[i - 1], run);
       if (cause) ledger.repeats[cause]++;
+      else if (journal.transactional) ledger.repeats.rolledBack++;
       else ledger.broken.unexplained.push(id);
     });
   }

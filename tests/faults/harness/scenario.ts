@@ -4,6 +4,7 @@ import { Stage } from "./stage.ts";
 
 /**
  * A test that sets a {@link Stage}, lets `strike` do its worst, and then has the ledger balanced.
+ * `isUnfinished: true` leaves that out, for a backlog that would take too long.
  * With `short: true` it is also among those that `--short` runs.
  */
 export function scenario(name, { short = false, skip = false, ...options }: any, strike) {
@@ -13,7 +14,7 @@ export function scenario(name, { short = false, skip = false, ...options }: any,
     try {
       await stage.open();
       await strike(stage);
-      if (!options.flaw) await stage.balance();
+      if (!options.flaw && !options.isUnfinished) await stage.balance();
     } catch (cause) {
       for (const error of new Set(stage.crew?.members.flatMap(({ errors }) => errors))) {
         stage.say(`a worker reported: ${error}`);

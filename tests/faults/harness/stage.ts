@@ -1,12 +1,16 @@
 import assert from "node:assert/strict";
 import { setTimeout as sleep } from "node:timers/promises";
+import { startPostgres } from "../../../scripts/services/index.ts";
 import { startRedis } from "../../../scripts/services/redis.ts";
+import { delaysOf } from "../../../src/application/consumer/topology.ts";
 import { rabbitmq } from "../../../src/infrastructure/rabbitmq/index.ts";
+import { redisStore } from "../../../src/infrastructure/redis/index.ts";
+import { ask, ownPostgresStore } from "../../support/postgres.ts";
 import { startProxy } from "../../support/proxy.ts";
 import { rabbitmqUrl } from "../../support/servers.ts";
 import { uniqueName, until } from "../../support/until.ts";
 import { Crew, PATIENCE_MS } from "./crew.ts";
-import { JOURNAL_CONFIG, mergeJournals, readJournal } from "./journal.ts";
+import { JOURNAL_CONFIG, mergeJournals, readEffects, readJournal } from "./journal.ts";
 import { assertBalanced, audit, describeLedger } from "./ledger.ts";
 import { Queues } from "./queues.ts";
 import { seeded } from "./seed.ts";
@@ -22,7 +26,7 @@ const DEFAULTS = {
   /** A scenario that harms the broker starts its own. The others share one. */
   startBrokers: undefined as any,
   startStores: async (options) => [await startRedis(options)],
-  /** Or "client", "sentinel" or "cluster", for which the workers make their own ioredis client. */
+  /** Or "client", "sentinel" or "cluster", for which the workers make their own ioredis client. Or "postgres". */
   storeKind: "url",
   /** Overrides for `defineConsumer` and `startWorker`, and a name from flaws.ts. */
   consumer: {},
@@ -65,7 +69,11 @@ export class Stage {
     const { startBrokers, startStores, consumer, flaw, shutdownTimeoutMs } = this.#options;
     const { workers, heartbeat, proxied, storeKind, releases } = this.#options;
     this.brokers = (await startBrokers?.()) ?? [];
-    this.stores = await startStores({ config: JOURNAL_CONFIG });
+    const isPostgres = storeKind === "postgres";
+    this.stores = isPostgres
+      ? [await startPostgres()]
+      : await startStores({ config: JOURNAL_CONFIG });
+    if (isPostgres) await ask("CREATE TABLE effects (id text, at bigint)", [], this.stores[0].url);
     const direct = startBrokers ? this.brokers.map(({ url }) => url) : [rabbitmqUrl];
     if (proxied) this.brokerProxy = await startProxy(direct[0]);
     if (proxied) this.storeProxy = await startProxy(this.stores[0].url);
@@ -75,21 +83,23 @@ export class Stage {
       (url) => `${url}?heartbeat=${heartbeat}`,
     );
     const ports = this.stores.map(({ port }) => port);
-    const redis = { kind: storeKind, url: (this.storeProxy ?? this.stores[0]).url, ports };
+    const store = { kind: storeKind, url: (this.storeProxy ?? this.stores[0]).url, ports };
     this.#producer = rabbitmq(urls);
     this.traffic = new Traffic(this.#producer, queue, seeded(`${this.#name}: traffic`));
-    this.queues = new Queues(direct, queue, consumer.retryDelaysMs);
+    this.queues = new Queues(direct, queue, delaysOf(consumer));
     this.crew = new Crew({
       queue,
       rabbitmq: urls,
-      redis,
+      store,
       consumer,
       flaw,
       shutdownTimeoutMs,
       releases,
     });
     await this.crew.fill(workers);
-    for (const member of this.crew.living) this.#atStart.set(member, (await member.census()).holds);
+    // A pool has as many connections as it last needed, so leaks are looked for on Redis alone.
+    for (const member of isPostgres ? [] : this.crew.living)
+      this.#atStart.set(member, (await member.census()).holds);
   }
 
   until(what, probe) {
@@ -116,6 +126,14 @@ export class Stage {
     if (after) this.say(`resumed ${((Date.now() - since) / 1000).toFixed(1)} s after ${after}`);
   }
 
+  /** Calls `operation` as the command would, with a store of its own and the queue's name. */
+  async operate(operation) {
+    const { url } = this.stores[0];
+    const isPostgres = this.#options.storeKind === "postgres";
+    const store = isPostgres ? ownPostgresStore({ url, schema: "oncehop" }) : redisStore(url);
+    return operation(store, this.queues.main).finally(() => store.close());
+  }
+
   /** Resets every connection to either server. */
   cutConnections() {
     this.brokerProxy.reset();
@@ -123,6 +141,7 @@ export class Stage {
   }
 
   journal() {
+    if (this.#options.storeKind === "postgres") return readEffects(this.stores[0]);
     const read = (store) => readJournal(store, this.#options.consumer);
     const sound = this.stores.filter((store) => store !== this.failedStore);
     return mergeJournals(sound.map(read), this.failedStore && read(this.failedStore));
@@ -188,6 +207,6 @@ export class Stage {
   async #evidence() {
     const { traffic, doomed } = this;
     const parked = await this.queues.parked();
-    return { traffic, doomed, parked, runs: this.crew.runs, journal: this.journal() };
+    return { traffic, doomed, parked, runs: this.crew.runs, journal: await this.journal() };
   }
 }

@@ -3,14 +3,16 @@
 import { existsSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Cluster, Redis } from "ioredis";
+import pg from "pg";
 import { loadLibrary } from "../../support/release.ts";
 import { choreEvent } from "./chore.ts";
 import { FLAWS } from "./flaws.ts";
 import { answerCensus, record, settings } from "./recorder.ts";
 
-const { queue, redis, flaw, shutdownTimeoutMs } = settings;
-const library = await loadLibrary(settings.sources, ["rabbitmq", "redis"]);
-const { defineConsumer, defineEvent, rabbitmq, redisStore, startWorker } = library;
+const { queue, store: server, flaw, shutdownTimeoutMs } = settings;
+const library = await loadLibrary(settings.sources, ["rabbitmq", "redis", "postgres"]);
+const { defineConsumer, defineEvent, rabbitmq, redisStore, postgresStore, startWorker } = library;
+const isReleased = () => existsSync(settings.releaseFile);
 let runs = 0;
 
 async function handle({ id, payload }, context) {
@@ -18,27 +20,30 @@ async function handle({ id, payload }, context) {
   record({ type: "began", run, id, attempt: context.attempt });
   const signal = payload.heeds ? context.signal : undefined;
   try {
-    while (payload.held && !existsSync(settings.releaseFile)) await sleep(10, null, { signal });
+    while (payload.held && !isReleased()) await sleep(10, null, { signal });
     if (payload.kills) process.kill(process.pid, "SIGKILL");
     if (payload.ms > 0) await sleep(payload.ms, null, { signal });
     signal?.throwIfAborted();
+    await context.tx?.query("INSERT INTO effects VALUES ($1, $2)", [id, Date.now()]);
   } catch (error) {
     record({ type: "ended", run, outcome: "aborted" });
     throw error;
   }
-  const throws = context.attempt <= payload.throws;
+  const isRefused = (payload.down || payload.waitMs) && !isReleased();
+  const throws = isRefused || context.attempt <= payload.throws;
   record({ type: "ended", run, outcome: throws ? "threw" : "returned" });
+  if (isRefused && payload.waitMs) throw new library.RetryLater(payload.waitMs, { scope: "queue" });
   if (throws) throw new Error("this attempt was told to fail");
 }
 
 /** Set up as the guide advises. */
 function ownClient() {
-  const nodes = redis.ports.map((port) => ({ host: "127.0.0.1", port }));
+  const nodes = server.ports.map((port) => ({ host: "127.0.0.1", port }));
   const options = { socketTimeout: 5000, enableOfflineQueue: false };
-  if (redis.kind === "client") return new Redis(redis.url, options);
-  if (redis.kind === "cluster")
+  if (server.kind === "client") return new Redis(server.url, options);
+  if (server.kind === "cluster")
     return new Cluster(nodes, { redisOptions: { socketTimeout: 5000 } });
-  if (redis.kind === "sentinel") {
+  if (server.kind === "sentinel") {
     return new Redis({
       ...options,
       sentinels: nodes.slice(2),
@@ -49,15 +54,32 @@ function ownClient() {
 }
 
 const client = ownClient();
-const sound = { broker: rabbitmq(settings.rabbitmq), store: redisStore(client ?? redis.url) };
+const pool =
+  server.kind === "postgres" ? new pg.Pool({ connectionString: server.url, max: 12 }) : undefined;
+const sound = {
+  broker: rabbitmq(settings.rabbitmq),
+  store: pool ? postgresStore(pool) : redisStore(client ?? server.url),
+};
 const { broker, store } = { ...sound, ...FLAWS[flaw]?.(sound) };
 let health = () => ({ ready: false });
 
-function observe({ type, for: server, error, message, eventId, drained }: any) {
+function observe({ type, for: server, error, message, eventId, drained, state }: any) {
   if (type === "handled" || type === "duplicate") return;
   const { ready } = health();
-  record({ type, for: server, error: error?.message ?? message, id: eventId, drained, ready });
+  record({
+    type,
+    for: server,
+    error: error?.message ?? message,
+    id: eventId,
+    drained,
+    ready,
+    state,
+  });
 }
+
+// Settings are JSON, so `true` stands for the function that gives an event's key.
+const keyOf = ({ payload }) => payload.key;
+if (settings.consumer.rateLimit?.key) settings.consumer.rateLimit.key = keyOf;
 
 const worker = await startWorker({
   broker,
@@ -76,6 +98,7 @@ process.once("SIGTERM", () => {
   void worker.stop().then(async () => {
     await Promise.all([broker.close(), store.close()]);
     client?.disconnect();
+    await pool?.on("error", () => {}).end();
   });
 });
 record({ type: "started" });
