@@ -59,6 +59,23 @@ tests:
             exp_annotations:
               summary: Over a tenth of the handler runs of billing fail and are retried.
 
+  - name: a breaker that stays open fires, and a rate limit does not
+    interval: 1m
+    input_series:
+      - series: oncehop_queue_state{instance="a",queue="billing",state="breaker-open"}
+        values: 0 1x15
+      - series: oncehop_queue_state{instance="b",queue="billing",state="breaker-open"}
+        values: 0x16
+      - series: oncehop_queue_state{instance="a",queue="mail",state="rate-limited"}
+        values: 1x16
+    alert_rule_test:
+      - { alertname: OncehopQueueStopped, eval_time: 9m }
+      - alertname: OncehopQueueStopped
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: critical, queue: billing, state: breaker-open }
+            exp_annotations: { summary: "billing starts next to no handlers: breaker-open." }
+
   - name: a long outage fires, and a short one does not
     interval: 1m
     input_series:

@@ -35,6 +35,17 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is not consuming {{ $labels.queue }}. Its /readyz says why."
 
+      - alert: OncehopQueueStopped
+        expr: |
+          max by (queue, state) (
+            oncehop_queue_state{state="breaker-open"} or oncehop_queue_state{state="retry-later"}
+          ) == 1
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.queue }} starts next to no handlers: {{ $labels.state }}."
+
       - alert: OncehopStoreUnavailable
         expr: oncehop_store_up == 0
         for: 2m

@@ -1,13 +1,17 @@
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
 import { Buffer } from "node:buffer";
+import { describe, test } from "node:test";
 import { fileURLToPath } from "node:url";
 import { AMQPClient } from "@cloudamqp/amqp-client";
 import { parkedHeaders } from "../../src/application/worker/history.ts";
 import { readArguments } from "../../src/cli/arguments.ts";
 import { declareTopology } from "../../src/index.ts";
 import { Progress } from "../../src/infrastructure/command.ts";
-import { rabbitmqUrl, redisUrl } from "../support/servers.ts";
+import { rabbitmq } from "../../src/infrastructure/rabbitmq/index.ts";
+import { ownPostgresStore } from "../support/postgres.ts";
+import { onServers, withRig } from "../support/rig.ts";
+import { needsPostgres, needsServers, rabbitmqUrl, redisUrl } from "../support/servers.ts";
 import { until } from "../support/until.ts";
 
 export const ROOT = fileURLToPath(new URL("../..", import.meta.url));
@@ -87,5 +91,25 @@ export async function asAnotherClient(use, url = rabbitmqUrl) {
     return await use(await client.channel());
   } finally {
     await client.close();
+  }
+}
+
+/** Runs a suite on Redis and on Postgres. Each body gets a rig, and `json` with its --config. */
+export function withConfig(name, suite) {
+  const onPostgres = () => ({ broker: rabbitmq(rabbitmqUrl), store: ownPostgresStore() });
+  const skip = needsServers.skip || needsPostgres.skip;
+  for (const [store, adapters] of Object.entries({ Redis: onServers, Postgres: onPostgres })) {
+    const runOn = (rig) => (args, code?) =>
+      json(
+        [...args, "--config", "tests/cli/config.ts"],
+        { QUEUE: rig.queue, SCHEMA: rig.store.schema ?? "" },
+        code,
+      );
+    const it = (title, body) =>
+      void test(
+        title,
+        withRig(adapters, (rig) => body(rig, runOn(rig))),
+      );
+    describe(`${name}, with --config and ${store}`, { skip }, () => suite(it));
   }
 }

@@ -43,6 +43,34 @@ describe("TestWorker", () => {
     assert.deepEqual([worker.parked[0].reason, worker.parked[0].attempt], ["exhausted", 5]);
   });
 
+  test("is idle while events wait for a rate limit, which only advance lets pass", async () => {
+    const worker = await start({ handle() {}, rateLimit: { max: 2, perMs: 100 } });
+    for (let n = 0; n < 50; n++) await worker.publish(Placed, { n });
+    await worker.runUntilIdle();
+    assert.equal(worker.handled.length, 2);
+    await worker.advance(1000);
+    assert.equal(worker.handled.length, 22);
+    await worker.stop();
+  });
+
+  test("spares events behind an open breaker for an hour, and keeps a pause through a restart", async () => {
+    let isDown = true;
+    const guarded = consumer({ breaker: true, handle: () => isDown && fail() });
+    const worker = await new TestWorker().start([guarded]);
+    for (let n = 0; n < 30; n++) await worker.publish(Placed, { n });
+    await worker.advance(3_600_000);
+    await worker.pause("billing");
+    isDown = false;
+    await worker.advance(60_000);
+    await worker.stop();
+    await worker.start([guarded]);
+    await worker.advance(86_400_000);
+    assert.deepEqual(counts(worker), [0, 0, 9, 0]);
+    await worker.resume("billing");
+    await worker.runUntilIdle();
+    assert.deepEqual(counts(worker), [30, 0, 9, 0]);
+  });
+
   test("goes through several retries in one advance", async () => {
     const worker = await start({ handle: (_, { attempt }) => attempt < 5 && fail() });
     await worker.publish(Placed, { n: 1 });

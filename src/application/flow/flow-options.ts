@@ -34,6 +34,8 @@ export interface BreakerOptions {
   probeMs?: number;
 }
 
+const always = (): boolean => true;
+
 export const rateLimitOption: v.GenericSchema<RateLimitOptions | undefined> = v.optional(
   option.optionsOf({
     max: option.wholeNumber(1),
@@ -49,7 +51,7 @@ export const breakerOption: v.GenericSchema<unknown, Required<BreakerOptions> | 
   v.optional(
     option.optionsOf({
       failures: v.optional(option.wholeNumber(1, 100_000), 10),
-      when: v.optional(option.callback<(error: unknown) => boolean>(), () => () => true),
+      when: v.optional(option.callback<(error: unknown) => boolean>(), () => always),
       probeMs: v.optional(option.wholeNumber(1, MAX_DEFERRED_MS), 1000),
     }),
   ),

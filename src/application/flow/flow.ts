@@ -6,7 +6,7 @@ import { MAX_DEFERRED_MS, type RetryLater } from "../retry-later.ts";
 import { type Outcome, REFUSED } from "../worker/fate.ts";
 import type { Job } from "../worker/read.ts";
 import type { ConsumerRuntime } from "../worker/runtime.ts";
-import type { Executor, FreeSlot, Task } from "../worker/scheduler.ts";
+import type { Executor, FreeSlot, Task } from "../worker/task.ts";
 import { Breaker } from "./breaker.ts";
 import { QueueWatch } from "./queue-record.ts";
 import { RateLimit } from "./rate-limit.ts";

@@ -3,7 +3,7 @@ import { keyPrefix, reservedKey } from "../guard/store-key.ts";
 import { sleep, within } from "../ports/clock.ts";
 import { ABANDONED, type Outcome } from "../worker/fate.ts";
 import type { ConsumerRuntime } from "../worker/runtime.ts";
-import type { Task } from "../worker/scheduler.ts";
+import type { Task } from "../worker/task.ts";
 import type { RateLimitOptions } from "./flow-options.ts";
 import { Limiter, type LimiterTerms } from "./limiter.ts";
 

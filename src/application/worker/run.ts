@@ -19,7 +19,7 @@ import type { Outcome } from "./fate.ts";
 import { type MiddlewareContext, runMiddleware } from "./middleware.ts";
 import type { Job } from "./read.ts";
 import type { ConsumerRuntime } from "./runtime.ts";
-import type { Executor, FreeSlot } from "./scheduler.ts";
+import type { Executor, FreeSlot } from "./task.ts";
 
 /** Runs one consumer's handlers, and cuts off those that are still running at the shutdown deadline. */
 export class Runner implements Executor<Job> {

@@ -13,28 +13,7 @@ import { ABANDONED, BUSY, type Outcome, REFUSED } from "./fate.ts";
 import { MemoryBudget } from "./memory-budget.ts";
 import type { Arrival } from "./read.ts";
 import type { ConsumerRuntime } from "./runtime.ts";
-
-/** Something to do under a lease. */
-export interface Task extends Arrival {
-  readonly storeKey: string;
-  readonly fingerprint?: string | undefined;
-  readonly rateKey?: string | undefined;
-  /** Default: the consumer's. */
-  readonly leaseMs?: number;
-  /** Nothing else of this consumer's may run beside it. */
-  readonly alone?: boolean;
-}
-
-/** Given the time that the handler took, if it ran. */
-export type FreeSlot = (handlerMs?: number) => void;
-
-export interface Executor<T extends Task> {
-  /**
-   * Ends the lease. It calls `freeSlot` as soon as the handler has succeeded. A failure keeps its slot
-   * until the outcome is known, since that may be a reason to start nothing more.
-   */
-  execute(task: T, lease: Lease, freeSlot: FreeSlot): Promise<Outcome>;
-}
+import type { Executor, Task } from "./task.ts";
 
 interface Entry {
   readonly task: Task;
@@ -112,7 +91,8 @@ export class Scheduler {
         looks: 0,
         isOld: false,
       };
-      if (task.alone) this.#waiting.unshift(entry);
+      if (task.signal.aborted) resolve(ABANDONED);
+      else if (task.alone) this.#waiting.unshift(entry);
       else this.#waiting.push(entry);
       this.#advance();
     });

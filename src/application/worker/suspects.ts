@@ -14,7 +14,8 @@ import { sleep } from "../ports/clock.ts";
 import { ABANDONED, BUSY, type Outcome, REFUSED } from "./fate.ts";
 import type { Arrival, Job, Reader } from "./read.ts";
 import type { ConsumerRuntime } from "./runtime.ts";
-import type { Executor, Scheduler, Task } from "./scheduler.ts";
+import type { Scheduler } from "./scheduler.ts";
+import type { Executor, Task } from "./task.ts";
 
 /**
  * The first counted run may have had company, and the other three were alone. With a lower limit, a

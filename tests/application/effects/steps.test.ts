@@ -162,7 +162,7 @@ test("a handler with no steps costs the store a claim and a completion", async (
   await rig.start({ handle() {} }, { clock, store: watch(rig.store) });
   await rig.publish(1);
   await pass(clock, 0);
-  assert.deepEqual(calls, ["check", "claim", "complete"]);
+  assert.deepEqual(calls, ["check", "read", "claim", "complete"]);
 });
 
 test("stable ids are UUIDv5, as Python's uuid5 computes them", () => {

@@ -97,7 +97,7 @@ test("retries count, and so do the starts of another queue with the same name", 
   await rig.start({ rateLimit, handle });
   await rig.start({ rateLimit, handle, queue: "other", event: Other });
   await publishMany(rig, 6);
-  for (const _ of range(6)) await createPublisher(rig.broker, Other).publish({});
+  for (let n = 0; n < 6; n++) await createPublisher(rig.broker, Other).publish({});
   await rig.pass(10_000);
   assert.deepEqual([times.length, busiest(times, 1000)], [24, 3]);
 });
@@ -125,6 +125,17 @@ test("what waits for a limit holds no lease, stays in its place, and a stop does
     [rig.of("stopped")[0].drained, (await rig.broker.inspect(rig.queue)).messages],
     [true, 98],
   );
+});
+
+test("a stop does not wait for an event that was being read when it came", async () => {
+  const rig = virtualRig();
+  const key = ({ id }) => (id === "last" && void worker.stop(), id);
+  const { starting } = await limited(rig, 2, { rateLimit: { max: 1, perMs: 60_000 }, key });
+  const [worker] = await starting;
+  await rig.pass(1000);
+  await rig.publish(2, { id: "last" });
+  await rig.pass(0);
+  assert.equal(rig.of("stopped")[0]?.drained, true);
 });
 
 test("an event leaves the window before the broker's consumer timeout, with no attempt spent", async () => {

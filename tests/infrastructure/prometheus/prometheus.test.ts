@@ -5,7 +5,14 @@ import { delimiter, join } from "node:path";
 import { describe, test } from "node:test";
 import { fileURLToPath } from "node:url";
 import { Counter, Registry } from "prom-client";
-import { createPublisher, defineEvent, PermanentError, RetryLater } from "../../../src/index.ts";
+import { pauseQueue } from "../../../src/application/flow/queue-record.ts";
+import {
+  createPublisher,
+  defineEvent,
+  logObserver,
+  PermanentError,
+  RetryLater,
+} from "../../../src/index.ts";
 import { prometheusMetrics } from "../../../src/infrastructure/prometheus/index.ts";
 import { rabbitmq } from "../../../src/infrastructure/rabbitmq/index.ts";
 import { onPostgres } from "../../support/postgres.ts";
@@ -45,7 +52,7 @@ describe("metrics", () => {
     });
     const before = await series();
     const nonZero = Object.keys(before).filter((name) => before[name] !== 0);
-    assert.deepEqual(nonZero, ["consuming", "store_up"]);
+    assert.deepEqual(nonZero, ["consuming", "queue_state{state=flowing}", "store_up"]);
 
     await rig.publish(1, { id: "same" });
     await rig.seen("handled");
@@ -69,6 +76,31 @@ describe("metrics", () => {
     assert.deepEqual([after.handler_duration_seconds_count, after.handlers_running], [5, 0]);
     const totalMs = rig.reports.reduce((sum, { handlerMs = 0 }) => sum + handlerMs, 0);
     assert.equal(after.handler_duration_seconds_sum!.toFixed(9), (totalMs / 1000).toFixed(9));
+  });
+
+  it("show each state of a queue, as the log does", async (rig) => {
+    const lines: string[] = [];
+    const log = (level) => (_, message) => lines.push(`${level} ${message}`);
+    const logger: any = { debug() {}, info: log("info"), warn: log("warn"), error: log("error") };
+    const { observe, registry } = prometheusMetrics();
+    const reaches = (state) =>
+      until(state, async () => (await registry.metrics()).includes(`state="${state}"} 1`));
+    const errors = [new Error("503"), new RetryLater(60_000, { scope: "queue" })];
+    const handle = ({ payload }) => payload.n === 0 || Promise.reject(errors.shift()!);
+    const flow = { rateLimit: { max: 1, perMs: 200 }, breaker: { failures: 1 } };
+    await rig.start({ ...flow, handle }, { observers: [observe, logObserver(logger)] });
+    await Promise.all([rig.publish(0), rig.publish(1)]);
+    for (const state of ["rate-limited", "breaker-open", "retry-later"]) await reaches(state);
+    await pauseQueue(rig.store, rig.queue);
+    await reaches("paused");
+    assert.deepEqual(lines, [
+      "info consuming",
+      "info rate-limited",
+      "error breaker-open",
+      "warn postponed",
+      "warn retry-later",
+      "info paused",
+    ]);
   });
 
   it("put an event's age in its bucket, and take one from the future as new", async (rig) => {

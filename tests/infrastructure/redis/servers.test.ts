@@ -27,6 +27,19 @@ function on(start, body) {
   };
 }
 
+test(
+  "a Redis user that may not ask the time still has a rate limit, and is warned",
+  on(
+    () => startRedis({ config: ["user default on nopass ~* &* +@all -time"] }),
+    async (rig) => {
+      await rig.start({ handle() {}, rateLimit: { max: 2, perMs: 100 } });
+      await publishMany(rig, 6);
+      await rig.seen("handled", 6);
+      assert.match((await rig.store.check()).join(), /add \+time/);
+    },
+  ),
+);
+
 async function startOneShard() {
   const node = await startRedis({
     config: ["cluster-enabled yes", `cluster-port ${await freePort()}`],
