@@ -32,6 +32,7 @@ export {
   defineConsumer,
   type Consumer,
   type ConsumerOptions,
+  type OrderOptions,
   type QueueOptions,
 } from "./application/consumer/consumer.ts";
 export {
@@ -73,6 +74,7 @@ export type {
   Report,
 } from "./application/ports/observer.ts";
 export type { Records } from "./application/ports/records.ts";
+export type { SortedSets } from "./application/ports/sorted-sets.ts";
 export type { Claim, IdempotencyStore, StoreOptions, Ticket } from "./application/ports/store.ts";
 
 export {

@@ -1,6 +1,7 @@
 /** The stable name of each kind of failure. docs/reference.md says what to do about each. */
 export type ErrorCode =
   | "ACCESS_REFUSED"
+  | "BLOCKED"
   | "BUSY"
   | "CLOSED"
   | "CONFLICT"

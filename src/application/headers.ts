@@ -11,6 +11,8 @@ export const HEADER = {
   priority: "x-oncehop-priority",
   // On a parked copy, and on each copy of that.
   fingerprint: "x-oncehop-fingerprint",
+  // On every copy of an event that has a place in its key's line, as are `key` and `eventId`.
+  orderKey: "x-oncehop-order-key",
   // On a copy that will come back.
   attempt: "x-oncehop-attempt",
   suspect: "x-oncehop-suspect",

@@ -66,6 +66,10 @@ const SYNTAX = {
     ["queue", "id"],
     [...READING, "limit", "event"],
   ],
+  release: [
+    ["queue", "key"],
+    [...READING, "all", "dry-run"],
+  ],
   forget: [
     ["queue", "id"],
     [...COMMON, "event", "dry-run"],
@@ -105,7 +109,7 @@ export function readArguments(args: string[]): Request | "help" {
   if (stray) throw new UsageError(`${command} takes no --${stray}, only --${allowed.join(", --")}`);
 
   const isFiltered = FILTERS.some((name) => name in values);
-  if (allowed.includes("all") && isFiltered === Boolean(values.all)) {
+  if (allowed.includes("id") && allowed.includes("all") && isFiltered === Boolean(values.all)) {
     const filters = allowed.includes("reason") ? "--id, --reason or --error" : "--id or --error";
     throw new UsageError(`choose the messages with ${filters}, or else give --all`);
   }

@@ -4,7 +4,7 @@ import type { Target } from "./target.ts";
 
 /** All that a command is given. */
 export interface Context extends Target {
-  /** The event's id or business key, for a command that takes one. */
+  /** The event's id or business key, or the ordered key, for a command that takes one. */
   readonly id: string;
   readonly flags: Flags;
   readonly progress: Progress;

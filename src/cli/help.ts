@@ -8,7 +8,8 @@ Usage:
   oncehop parked show <queue> <id>  one parked message in full
   oncehop parked replay <queue>     moves parked messages back, with a full set of attempts
   oncehop parked discard <queue>    deletes parked messages, after asking
-  oncehop explain <queue> <id>      whether an event is done, running or parked
+  oncehop explain <queue> <id>      whether an event is done, running, parked or held
+  oncehop release <queue> <key>     lets an ordered key go on without a first event that is lost
   oncehop forget <queue> <id>       removes a done marker, so that the event can run again
   oncehop forget-vhost <queue>      lets workers of another virtual host take over its keys
   oncehop outbox list               outbox events that cannot be published, grouped by error
@@ -21,14 +22,15 @@ Choosing messages, for list, replay and discard. A message must match each filte
   --id <id>          an id or a business key; may be repeated
   --reason <reason>  as "parked list" shows it; not for the outbox
   --error <text>     part of the error, in any letter case
-  --all              every parked message, or every failing outbox event
+  --all              every parked message, or every failing outbox event. For release:
+                     forget the order of all that the key holds
 
 Options:
   --config <module>        a module that exports broker, store and consumers. Default: the
                            worker's settings (RABBITMQ_URL, REDIS_URL...), also from .env
   --json                   one line of JSON instead of text
   --limit <n>              list, show, explain: scan at most n messages (default 10000)
-  --dry-run                replay, discard, both forgets: say what would happen, and do nothing
+  --dry-run                replay, discard, release, both forgets: only say what would happen
   --rate <n>               replay: at most n messages a second
   --yes                    discard: do not ask
   --event <name>           explain, forget: <id> is a business key of this event

@@ -9,6 +9,7 @@ import { forget, forgetVhost } from "./commands/forget.ts";
 import { list } from "./commands/list.ts";
 import { discardOutbox, listOutbox } from "./commands/outbox.ts";
 import { pause, resume } from "./commands/pause.ts";
+import { release } from "./commands/release.ts";
 import { replay } from "./commands/replay.ts";
 import { show } from "./commands/show.ts";
 import { status } from "./commands/status.ts";
@@ -28,6 +29,7 @@ const COMMANDS: Record<
   "parked replay": replay,
   "parked discard": discard,
   explain,
+  release,
   forget,
   "forget-vhost": forgetVhost,
   "outbox list": listOutbox,

@@ -39,6 +39,7 @@ export class KitStore {
       release: (ticket) => pace.track("other", store.release(ticket)),
       // They would need a second connection, which PGlite does not have.
       notes: this.#memory.notes,
+      sets: this.#memory.sets,
       // A running relay polls in real time. `relayTo` takes its place.
       startRelay: store.startRelay && (() => ({ stop: () => Promise.resolve() })),
       // Leaving the second check unanswered ends the checks, which would otherwise make a virtual

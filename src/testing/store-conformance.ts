@@ -1,5 +1,6 @@
 import assert from "node:assert/strict";
 import { setTimeout as sleep } from "node:timers/promises";
+import type { Member } from "../application/ports/sorted-sets.ts";
 import type { IdempotencyStore, Ticket } from "../application/ports/store.ts";
 
 /** One rule of the {@link IdempotencyStore} contract. */
@@ -275,6 +276,46 @@ const RULES: Record<string, (trial: Trial) => Promise<void>> = {
     assert(passedMs >= SHORT_MS - 1 && passedMs < LONG_MS, `its clock moved ${passedMs} ms`);
     assert.equal(await records.swap(key, "a", "b", LONG_MS), false);
     assert.equal(await records.swap(key, undefined, "b", LONG_MS), true);
+  },
+
+  async "a sorted set, if the store has them, changes whole and only as expected"({
+    store: { sets },
+    key,
+  }) {
+    if (!sets) return;
+    const member = (name: string, score: number, text = name): Member => ({ name, score, text });
+    const all = [
+      member("é'", 0, `"🙂\n\\`),
+      member("b", 9),
+      member("a", 10),
+      member("B", 2 ** 53 - 1),
+    ];
+    const absent = { name: "a", text: undefined };
+    assert.equal(
+      await sets.change(key, { expected: absent, put: all.toReversed(), remove: [] }),
+      true,
+    );
+    for (const expected of [absent, { name: "a", text: "A" }, { name: "c", text: "c" }]) {
+      assert.equal(
+        await sets.change(key, { expected, put: [member("c", 1)], remove: ["b"] }),
+        false,
+      );
+    }
+    assert.deepEqual(await sets.range(key, 0, 9), all);
+    assert.deepEqual(await sets.range(key, 9, 2), all.slice(1, 3));
+    assert.deepEqual(await sets.range(`${key}-other`, 0, 9), []);
+
+    const replace = (_: unknown, n: number): Promise<boolean> =>
+      sets.change(key, {
+        expected: all[2]!,
+        put: [member("a", 1, `${n}`)],
+        remove: ["b", "B", "c"],
+      });
+    const wins = await Promise.all(Array.from({ length: 8 }, replace));
+    assert.equal(wins.filter(Boolean).length, 1, "of many changes at once, one must win");
+    assert.deepEqual(await sets.range(key, 1, 9), [member("a", 1, `${wins.indexOf(true)}`)]);
+    await sets.change(key, { expected: all[0]!, put: [], remove: ["é'", "a"] });
+    assert.deepEqual(await sets.range(key, 0, 9), []);
   },
 
   async "inspect, if the store has it, tells free from running from done"(t) {

@@ -9,7 +9,8 @@ interface VirtualAlarm {
 
 /** Time that passes only when it is told to. */
 export class VirtualClock implements Clock {
-  readonly #alarms = new Set<VirtualAlarm>();
+  /** The next to ring is the last. */
+  readonly #alarms: VirtualAlarm[] = [];
   readonly #madeAt = Date.now();
   #now = 0;
 
@@ -23,25 +24,29 @@ export class VirtualClock implements Clock {
 
   after(ms: number, ring: () => void, purpose?: Purpose): Alarm {
     const alarm = { dueAt: this.#now + ms, ms, ring, purpose };
-    this.#alarms.add(alarm);
-    return { cancel: () => void this.#alarms.delete(alarm) };
+    const alarms = this.#alarms;
+    alarms.splice(alarms.findLastIndex(({ dueAt }) => dueAt > alarm.dueAt) + 1, 0, alarm);
+    const cancel = (): void => {
+      const index = alarms.lastIndexOf(alarm);
+      if (index !== -1) alarms.splice(index, 1);
+    };
+    return { cancel };
   }
 
   /** Whether any alarm with no purpose that was set for less than `ms` has yet to ring. */
   hasPlainAlarmShorterThan(ms: number): boolean {
-    return [...this.#alarms].some((alarm) => alarm.ms < ms && !alarm.purpose);
+    return this.#alarms.some((alarm) => alarm.ms < ms && !alarm.purpose);
   }
 
   /** Moves to the next alarm and rings it. If none is due by `limit`, moves there and answers false. */
   step(limit: number): boolean {
-    let next: VirtualAlarm | undefined;
-    for (const alarm of this.#alarms) if (!next || alarm.dueAt < next.dueAt) next = alarm;
+    const next = this.#alarms.at(-1);
     if (!next || next.dueAt > limit) {
       this.#now = Math.max(this.#now, limit);
       return false;
     }
     this.#now = Math.max(this.#now, next.dueAt);
-    this.#alarms.delete(next);
+    this.#alarms.pop();
     next.ring();
     return true;
   }

@@ -23,7 +23,12 @@ export function virtualRig() {
       ]),
     );
   const calls = failing(real, ["claim", "renew", "complete", "release", "check"]);
-  const store = { ...real, ...calls, records: failing(real.records, ["read", "swap"]) };
+  const store = {
+    ...real,
+    ...calls,
+    sets: failing(real.sets, ["range", "change"]),
+    records: failing(real.records, ["read", "swap"]),
+  };
   const rig = createRig({ broker: memoryBroker({ clock }), store });
   return {
     ...rig,

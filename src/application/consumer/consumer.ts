@@ -1,6 +1,6 @@
 import * as v from "valibot";
 import { quote } from "../error-text.ts";
-import { type ExchangeOption, exchangeOption } from "../events/event.ts";
+import { type ExchangeOption, exchangeOption, type ReceivedEvent } from "../events/event.ts";
 import {
   type BreakerOptions,
   breakerOption,
@@ -8,12 +8,13 @@ import {
   rateLimitOption,
   type RateLimitOptions,
 } from "../flow/flow-options.ts";
+import type { ReceivedMessage } from "../formats/format.ts";
 import { doneTtlMsOption, leaseMsOption } from "../guard/guard-options.ts";
 import * as option from "../options.ts";
 import type { Exchange } from "../ports/broker.ts";
 import { findContradiction } from "./contradictions.ts";
 import { type Handler, type HandlerOptions, parseHandler } from "./handler.ts";
-import { DEFAULT_DELAYS_MS } from "./topology.ts";
+import { DEFAULT_DELAYS_MS, WAIT_MS } from "./topology.ts";
 
 /** How a queue is declared and consumed. */
 export interface QueueOptions {
@@ -67,9 +68,27 @@ export interface QueueOptions {
   exchangeBindings?: readonly { from: ExchangeOption; to: ExchangeOption; key: string }[];
 }
 
+/** What keeps the events of one key in the queue's order. */
+export interface OrderOptions<Payload = unknown> {
+  /**
+   * Events with the same key run one at a time, through retries, deploys and crashes. It implies
+   * `singleActiveConsumer`, and makes `prefetch` 512 by default. Default: no order is kept.
+   */
+  orderBy?: (event: ReceivedEvent<Payload>, message: ReceivedMessage) => string | number | bigint;
+  /**
+   * For the events behind one that is parked. `"block"` parks them too, until it is replayed or
+   * discarded. `"continue"` runs them. Default: `"block"`.
+   */
+  onParked?: "block" | "continue";
+}
+
+/** The same on every worker, since a queue that takes back windows of different sizes can mix them up. */
+const ORDERED_PREFETCH = 512;
+
 /** What {@link defineConsumer} takes: a queue, and one handler or several. */
 export type ConsumerOptions<Payload, Tx = unknown> = QueueOptions &
   FlowOptions<Payload> &
+  OrderOptions<Payload> &
   (
     | (HandlerOptions<Payload, Tx> & { handlers?: never })
     | {
@@ -84,7 +103,8 @@ type Limit = "maxLength" | "maxBytes" | "prefetch";
 export interface Consumer<Tx = unknown>
   extends
     Readonly<Required<Omit<QueueOptions, Limit | "exchangeBindings">>>,
-    Readonly<Pick<QueueOptions, Limit>> {
+    Readonly<Pick<QueueOptions, Limit>>,
+    Readonly<OrderOptions> {
   readonly exchangeBindings: readonly { from: Exchange; to: Exchange; key: string }[];
   readonly handlers: readonly Handler<Tx>[];
   readonly rateLimit?: RateLimitOptions | undefined;
@@ -106,6 +126,8 @@ const consumerOptions = option.optionsOf({
   ),
   rateLimit: rateLimitOption,
   breaker: breakerOption,
+  orderBy: v.optional(option.callback<OrderOptions["orderBy"]>()),
+  onParked: v.optional(option.oneOf("block", "continue")),
   timeoutMs: v.optional(option.wholeNumber(1), 300_000),
   leaseMs: leaseMsOption,
   doneTtlMs: doneTtlMsOption,
@@ -118,7 +140,7 @@ const consumerOptions = option.optionsOf({
   queueType: v.optional(option.oneOf("quorum", "classic"), "quorum"),
   maxLength: v.optional(option.wholeNumber(1)),
   maxBytes: v.optional(option.wholeNumber(1)),
-  singleActiveConsumer: v.optional(v.boolean("must be true or false"), false),
+  singleActiveConsumer: v.optional(v.boolean("must be true or false")),
   exchangeBindings: v.optional(
     option.listOf(
       option.optionsOf({ from: exchangeOption, to: exchangeOption, key: option.shortText }),
@@ -147,13 +169,24 @@ export function parseConsumer(options: QueueOptions & { handlers?: unknown }): C
   }
   return {
     ...queueOptions,
+    singleActiveConsumer: parsed.singleActiveConsumer ?? parsed.orderBy !== undefined,
+    prefetch: parsed.prefetch ?? (parsed.orderBy && ORDERED_PREFETCH),
     concurrency: parsed.concurrency ?? parsed.prefetch ?? 10,
     retryQueuePrefix: parsed.retryQueuePrefix ?? `${parsed.queue}.retry`,
     handlers: handlers ?? [parseHandler(where, { event, handle, key, bindings })],
   };
 }
 
-/** Whether the consumer takes one message at a time from the whole queue, and so promises order. */
-export function keepsOrder({ singleActiveConsumer, prefetch, concurrency }: Consumer): boolean {
-  return singleActiveConsumer && (prefetch ?? concurrency) === 1;
+/** Whether the consumer promises order: by key, or by taking one message at a time from the whole queue. */
+export function keepsOrder(consumer: Consumer): boolean {
+  const { orderBy, singleActiveConsumer, prefetch, concurrency } = consumer;
+  return orderBy !== undefined || (singleActiveConsumer && (prefetch ?? concurrency) === 1);
+}
+
+/**
+ * How often to look for messages that have waited in the window since the last look. One can wait
+ * twice this long for its key, as long for its flow, and still run within the broker's consumer timeout.
+ */
+export function patienceOf({ consumerTimeoutMs, timeoutMs }: Consumer): number {
+  return Math.max((consumerTimeoutMs - timeoutMs) / 4, WAIT_MS);
 }

@@ -5,6 +5,7 @@ import { delaysOf, type Layout, queuesOf, topologyOf } from "./topology.ts";
 
 interface Options extends Layout {
   readonly rateLimit?: RateLimitOptions | undefined;
+  readonly onParked?: unknown;
   readonly concurrency: number;
   readonly prefetch?: number;
   readonly timeoutMs: number;
@@ -26,7 +27,30 @@ const OPTION_NAMES = {
 /** The first way in which a consumer's options defeat each other, with the fix. */
 export function findContradiction(consumer: Options): string | undefined {
   if (consumer.handlers.length === 0) return "handlers is empty";
-  return findQueueContradiction(consumer, OPTION_NAMES) ?? findRoutingContradiction(consumer);
+  return (
+    findOrderContradiction(consumer) ??
+    findQueueContradiction(consumer, OPTION_NAMES) ??
+    findRoutingContradiction(consumer)
+  );
+}
+
+function findOrderContradiction(consumer: Options): string | undefined {
+  const { orderBy, onParked, declare, singleActiveConsumer, rateLimit, concurrency, prefetch } =
+    consumer;
+  const isOrdered = orderBy || (singleActiveConsumer && (prefetch ?? concurrency) === 1);
+  if (isOrdered && rateLimit?.key) {
+    return `a rateLimit with a key changes the order, so it cannot be combined with ${orderBy ? "orderBy" : "a single active consumer of one event at a time"}; use one limit for all`;
+  }
+  if (!orderBy) return onParked ? "onParked has no effect without orderBy" : undefined;
+  if (declare !== "all" || !singleActiveConsumer) {
+    return (
+      "orderBy needs a queue with a single active consumer, and can be sure of one only by declaring " +
+      "it; leave out declare and singleActiveConsumer, and see docs/migrating.md for a queue that exists"
+    );
+  }
+  if (concurrency > prefetch!)
+    return `with orderBy, a concurrency over ${prefetch} needs a prefetch at least as large`;
+  return undefined;
 }
 
 /** Checks the times and the queues' names. `names` is what the reader calls each option. */

@@ -10,6 +10,7 @@ export const WAIT_MS = 1000;
 export const DEFAULT_DELAYS_MS: readonly number[] = [WAIT_MS, 10_000, 60_000, 600_000];
 
 export interface Schedule {
+  readonly orderBy?: unknown;
   readonly rateLimit?: { readonly key?: unknown } | undefined;
   readonly retryDelaysMs: readonly number[];
   readonly retryQueuePrefix: string;
@@ -35,8 +36,8 @@ export function delayQueue({ retryQueuePrefix }: Schedule, delayMs: number): str
 }
 
 /** Events that wait for their key's turn need long delays, whatever the retries have. */
-export function delaysOf({ retryDelaysMs, rateLimit }: Schedule): number[] {
-  const waitsMs = rateLimit?.key ? DEFAULT_DELAYS_MS : [WAIT_MS];
+export function delaysOf({ retryDelaysMs, rateLimit, orderBy }: Schedule): number[] {
+  const waitsMs = rateLimit?.key || orderBy ? DEFAULT_DELAYS_MS : [WAIT_MS];
   return [...new Set([...waitsMs, ...retryDelaysMs])].sort((a, b) => a - b);
 }
 

@@ -1,9 +1,11 @@
 import * as v from "valibot";
-import type { OncehopError } from "../errors.ts";
+import { ignore, type OncehopError } from "../errors.ts";
 import * as option from "../options.ts";
 import type { OutgoingMessage, Sink } from "../ports/broker.ts";
+import { within } from "../ports/clock.ts";
 import type { Observer } from "../ports/observer.ts";
 import { observedPublish, reportTo } from "../reporting.ts";
+import { systemClock } from "../system-clock.ts";
 import { type EventDefinition, eventOption } from "./event.ts";
 import { type PublishOptions, writeEvent } from "./write-event.ts";
 
@@ -79,8 +81,8 @@ export function createPublisher<Input>(
   const sink = observers ? { publish: observedPublish(broker, reportTo(observers)) } : broker;
 
   /** A close that follows in the same tick must wait for what has yet to reach the broker. */
-  const expected = <T>(preparing: Promise<T>): Promise<T> =>
-    broker.expect?.(preparing) ?? preparing;
+  const expected = <T>(publishing: Promise<T>): Promise<T> =>
+    broker.expect?.(publishing) ?? publishing;
 
   async function send(message: OutgoingMessage): Promise<string> {
     await sink.publish(message);
@@ -90,7 +92,8 @@ export function createPublisher<Input>(
   function publish(payload: Input, options: PublishOptions = {}): Promise<string> {
     try {
       const written = writeEvent(event, payload, options);
-      return written instanceof Promise ? expected(written.then(send)) : send(written);
+      const mustWait = written instanceof Promise || preparing.has(broker);
+      return mustWait ? expected(inOrder(broker, written, send)) : send(written);
     } catch (error) {
       return Promise.reject(error as Error);
     }
@@ -100,6 +103,31 @@ export function createPublisher<Input>(
     publish,
     publishAll: (events, options) => expected(publishAll({ publish }, events, options)),
   };
+}
+
+/** For each sink: resolves once every publish that an async schema or codec has held up is handed over. */
+const preparing = new WeakMap<Sink, Promise<unknown>>();
+
+/** How long a publish waits for an earlier one's schema or codec, which may hang, or itself publish. */
+const PREPARE_PATIENCE_MS = 10_000;
+
+/** Sends a message once it is written, and after those that were published before it. */
+function inOrder(
+  sink: Sink,
+  written: OutgoingMessage | Promise<OutgoingMessage>,
+  send: (message: OutgoingMessage) => Promise<string>,
+): Promise<string> {
+  const earlier = preparing.get(sink);
+  const ready = Promise.allSettled([written, earlier]);
+  // In an array, so that the next publish waits for the call and not for the confirm.
+  const handing = ready.then(() => written).then((message) => [send(message)] as const);
+  const latest = within(systemClock, PREPARE_PATIENCE_MS, handing.catch(ignore), ignore).then(
+    () => {
+      if (preparing.get(sink) === latest) preparing.delete(sink);
+    },
+  );
+  preparing.set(sink, latest);
+  return handing.then(([sending]) => sending);
 }
 
 async function publishAll<Payload>(

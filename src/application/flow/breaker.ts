@@ -52,11 +52,22 @@ export class Breaker {
       history.failingSince !== undefined && history.failingSince <= this.#succeededAt;
     history.failingSince ??= clock.epochMs();
     if (!this.open && !wasFailing && this.#failed.add(storeKey).size >= this.#options.failures) {
-      const waitMs = this.#options.probeMs / FIRST_PROBE_SPEEDUP;
-      this.open = { error: outcome.error, waitMs, probeAt: clock.now() + waitMs };
+      this.#open(outcome.error);
     }
     const isSpared = this.open && clock.epochMs() - history.failingSince < MAX_DEFERRED_MS;
     return isSpared ? { ...outcome, kind: "spared" } : outcome;
+  }
+
+  /** Takes on the state that another worker's breaker had. */
+  reset(isOpen: boolean): void {
+    this.#failed.clear();
+    this.open = this.#probe = undefined;
+    if (isOpen) this.#open(new Error("it was open on the worker that was active before"));
+  }
+
+  #open(error: unknown): void {
+    const waitMs = this.#options.probeMs / FIRST_PROBE_SPEEDUP;
+    this.open = { error, waitMs, probeAt: this.#runtime.clock.now() + waitMs };
   }
 
   #endProbe(): void {

@@ -1,9 +1,10 @@
-import { hasCode } from "../errors.ts";
+import { hasCode, ignore } from "../errors.ts";
 import type { Lease } from "../guard/lease.ts";
-import type { Alarm } from "../ports/clock.ts";
+import type { Tenure } from "../order/tenure.ts";
+import { type Alarm, within } from "../ports/clock.ts";
 import type { FlowState } from "../ports/observer.ts";
 import { MAX_DEFERRED_MS, type RetryLater } from "../retry-later.ts";
-import { type Outcome, REFUSED } from "../worker/fate.ts";
+import { ABANDONED, type Outcome, REFUSED } from "../worker/fate.ts";
 import type { Job } from "../worker/read.ts";
 import type { ConsumerRuntime } from "../worker/runtime.ts";
 import type { Executor, FreeSlot, Task } from "../worker/task.ts";
@@ -23,6 +24,8 @@ export class Flow {
   readonly #onChange: () => void;
   readonly #breaker: Breaker | undefined;
   readonly #limit: RateLimit | undefined;
+  /** With `orderBy`, on the active worker. */
+  #tenure: Tenure | undefined;
   #isShut = false;
   #alarm: Alarm | undefined;
 
@@ -56,7 +59,7 @@ export class Flow {
       return releasing.then(() => outcome);
     };
     const execute: Executor<Job>["execute"] = (job, lease, freeSlot) => {
-      const isOpen = !this.#isShut && this.#breaker?.room !== 0;
+      const isOpen = !this.#isShut && this.#breaker?.room !== 0 && (this.#tenure?.check() ?? true);
       const mayStart = isOpen && (this.#limit?.take(job) ?? true);
       if (mayStart === false) return refuse(lease, freeSlot);
       if (mayStart === true) {
@@ -64,10 +67,13 @@ export class Flow {
         return runner.execute(job, lease, freeSlot).then((outcome) => this.#learn(job, outcome));
       }
       return mayStart.then(
-        (wasAnswered) =>
-          wasAnswered && !job.signal.aborted
-            ? execute(job, lease, freeSlot)
-            : refuse(lease, freeSlot),
+        (wasAnswered) => {
+          if (!wasAnswered || job.signal.aborted) return refuse(lease, freeSlot);
+          const executing = execute(job, lease, freeSlot);
+          // It no longer waits for a grant, which leaves room to claim the next.
+          this.#onChange();
+          return executing;
+        },
         (error: unknown) => refuse(lease, freeSlot, { kind: "interrupted", error }),
       );
     };
@@ -76,7 +82,26 @@ export class Flow {
 
   /** For an event that was refused. Gives undefined once it should be claimed again. */
   async wait(task: Task): Promise<Outcome | undefined> {
+    if (this.#tenure?.check() === false) {
+      const renewing = this.#tenure.write();
+      if (!(await within(this.#runtime.clock, Infinity, renewing, ignore, task.signal)))
+        return ABANDONED;
+    }
     return this.#limit?.wait(task).catch((error: unknown) => ({ kind: "interrupted", error }));
+  }
+
+  /** From now on no handler starts unless the tenure is valid, and the breaker is the queue's. */
+  follow(tenure: Tenure): void {
+    this.#tenure = tenure;
+    this.#breaker?.reset(tenure.isBreakerOpen);
+    this.#refresh();
+  }
+
+  unfollow(tenure: Tenure): void {
+    if (tenure !== this.#tenure) return;
+    this.#tenure = undefined;
+    this.#breaker?.reset(false);
+    this.#refresh();
   }
 
   /** Stops the whole queue if the error asks for that. */
@@ -102,6 +127,7 @@ export class Flow {
     const { isPaused, isStale, notBefore } = this.queue;
     const open = this.#breaker?.open;
     const { reachedUntil = 0, freesAt = Infinity } = this.#limit ?? {};
+    if (this.#tenure) this.#tenure.isBreakerOpen = open !== undefined;
     this.#isShut = isPaused || isStale || now < notBefore;
     this.queue.own = open ? "breaker-open" : now < reachedUntil ? "rate-limited" : undefined;
     const shared = isPaused ? "paused" : now < notBefore ? "retry-later" : undefined;

@@ -19,6 +19,7 @@ export const PARK_REASONS = [
   "crashed",
   "conflict",
   "unknown",
+  "blocked",
 ] as const;
 
 /** Why a message comes back later with no attempt spent. */
@@ -33,6 +34,7 @@ export const POSTPONE_REASONS = [
   "rate-limit",
   "breaker",
   "waited",
+  "held",
 ] as const;
 
 /** What, if anything, keeps a queue's handlers from starting. Of several, the first here is given. */
@@ -51,7 +53,7 @@ export type DeliveryReport = {
   readonly queue: string;
   /** For a message that was not read, its `message_id`, if it has one. */
   readonly eventId: string | undefined;
-  /** Missing for a message that is invalid, unknown, or not yet due. */
+  /** Missing for a message that is invalid, unknown, not yet due, or behind another of its key. */
   readonly event: ReceivedEvent<unknown> | undefined;
   readonly attempt: number;
   /** How long the handler ran, if it did. */
@@ -128,6 +130,8 @@ export interface Health {
     readonly queue: string;
     readonly consuming: boolean;
     readonly state: FlowState;
+    /** With `orderBy`, on the active worker: the keys whose events wait outside the window. */
+    readonly heldKeys: number;
   }[];
 }
 

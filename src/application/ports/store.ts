@@ -1,6 +1,7 @@
 import type { Sink, OutgoingMessage } from "./broker.ts";
 import type { Observer } from "./observer.ts";
 import type { Records } from "./records.ts";
+import type { SortedSets } from "./sorted-sets.ts";
 
 /** One run's request for, and then hold on, one event. */
 export interface Ticket {
@@ -70,6 +71,8 @@ export interface IdempotencyStore<Tx = undefined> {
   readonly notes: Notes;
   /** For rate limits, `oncehop pause` and a `RetryLater` for the whole queue. Without it the worker warns. */
   readonly records?: Records | undefined;
+  /** For `orderBy`. */
+  readonly sets?: SortedSets | undefined;
   /** For `oncehop explain`. It changes nothing, and never makes a claim answer "busy". */
   inspect?(key: string): Promise<KeyState>;
   /** For `oncehop forget`. Removes the done marker, and says whether there was one. */

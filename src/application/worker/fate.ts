@@ -10,7 +10,7 @@ export type Outcome = Verdict & {
   /** How long the handler ran, if it did. */
   readonly handlerMs?: number | undefined;
   /** It failed while the event loop was blocked: by this very run, or by it or any other. */
-  readonly blocked?: "by-it" | "by-any" | undefined;
+  readonly loopBlocked?: "by-it" | "by-any" | undefined;
   /** For records that must be kept until the message has left its queue. */
   readonly onSettled?: () => Promise<void>;
 };
@@ -30,6 +30,10 @@ type Verdict =
   | { readonly kind: "over-limit"; readonly waitMs: number }
   /** It has waited in the window for so long that the broker's consumer timeout is near. */
   | { readonly kind: "waited" }
+  /** An earlier event of its key is unfinished, and its own turn is about this far off. */
+  | { readonly kind: "held"; readonly waitMs: number }
+  /** An earlier event of its key is parked. */
+  | { readonly kind: "blocked"; readonly error: unknown }
   /** The handler failed, and the breaker is open. */
   | { readonly kind: "spared"; readonly error: unknown }
   /** The lease was gone before the handler could start. */
@@ -55,6 +59,9 @@ type Policy = Schedule & Pick<Consumer, "onUnknown">;
 /** Past this many, the event is likely to be what brings the store down. */
 const MAX_INTERRUPTIONS = 10;
 
+/** A held event may come back this late, where one longer hop saves many short ones. */
+const HELD_SLACK_MS = 2000;
+
 /** The table of fates. Only `retried` spends an attempt. */
 export function decideFate(outcome: Outcome, history: History, schedule: Policy): Fate {
   switch (outcome.kind) {
@@ -70,6 +77,12 @@ export function decideFate(outcome: Outcome, history: History, schedule: Policy)
       return { type: "postponed", reason: "waited", delayMs: WAIT_MS };
     case "over-limit":
       return postponed("rate-limit", outcome.waitMs, schedule, outcome.waitMs);
+    case "held":
+      return postponed(
+        "held",
+        Math.min(outcome.waitMs * 1.25, outcome.waitMs + HELD_SLACK_MS),
+        schedule,
+      );
     case "spared":
       return { type: "postponed", reason: "breaker", delayMs: WAIT_MS, error: outcome.error };
     case "not-started":
@@ -80,6 +93,7 @@ export function decideFate(outcome: Outcome, history: History, schedule: Policy)
         : failed(outcome.error, history, schedule);
     case "early":
       return postponed(history.deferredMs > 0 ? "retry-later" : "early", outcome.waitMs, schedule);
+    case "blocked":
     case "invalid":
     case "crashed":
     case "conflict":

@@ -23,13 +23,15 @@ export interface History {
   /** How often it came to a worker that had no handler for it, which spent no attempt either. */
   readonly unknown: number;
   /** How long its handlers have asked it to wait in all. */
-  readonly deferredMs: number;
+  deferredMs: number;
   /** When it first failed, if its consumer has a breaker. */
   failingSince: number | undefined;
   /** When it is due. A policy's shorter TTL, or one hop of a long wait, brings it back earlier. */
   readonly notBefore: number;
-  /** For a copy that is back early, whose body is not read. */
-  readonly eventId: string | undefined;
+  /** For a copy that is back before its time or its turn, whose body is not read. */
+  eventId: string | undefined;
+  /** With `orderBy`: its key, and its own key in the store, which together name its place. */
+  order: { readonly key: string; readonly event: string } | undefined;
   /** The one that it was parked with, so that it is the same event after someone edits its body. */
   readonly fingerprint: string | undefined;
   /** Where the producer sent it. */
@@ -46,14 +48,19 @@ export function readHistory(delivery: Delivery, queue: string): History {
   const counts = death ? NO_HEADERS : headers;
   const exchange = headers[HEADER.exchange] ?? valueAt(death, ["exchange"]);
   const routingKey = headers[HEADER.routingKey] ?? valueAt(death, ["routing-keys", 0]);
-  const eventId = counts[HEADER.eventId];
+  const key = headers[HEADER.orderKey];
+  const event = headers[HEADER.key];
+  const order = typeof key === "string" && typeof event === "string" ? { key, event } : undefined;
+  const eventId = (order ? headers : counts)[HEADER.eventId];
   const priority = headers[HEADER.priority];
   const fingerprint = idAsText(headers[HEADER.fingerprint]);
   return {
     attempt: countIn(counts[HEADER.attempt]) || 1,
     interruptions: countIn(counts[HEADER.interruptions]),
     unknown: countIn(counts[HEADER.unknown]),
-    eventId: typeof eventId === "string" && counts[HEADER.notBefore] ? eventId : undefined,
+    eventId:
+      typeof eventId === "string" && (order ?? counts[HEADER.notBefore]) ? eventId : undefined,
+    order,
     fingerprint: isFingerprint(fingerprint) ? fingerprint : undefined,
     deferredMs: countIn(counts[HEADER.deferredMs]),
     failingSince: countIn(counts[HEADER.failingSince]) || undefined,
@@ -84,12 +91,16 @@ export const ALL_REMOVED: HeaderChanges = Object.fromEntries(
 );
 
 /** Headers for a copy with no past but its origin. */
-export function freshHeaders({ exchange, routingKey, fingerprint }: History): HeaderChanges {
+export function freshHeaders(history: History): HeaderChanges {
+  const { exchange, routingKey, fingerprint, order, eventId } = history;
   return {
     ...ALL_REMOVED,
     [HEADER.exchange]: exchange,
     [HEADER.routingKey]: routingKey,
     [HEADER.fingerprint]: fingerprint,
+    [HEADER.orderKey]: order?.key,
+    [HEADER.key]: order?.event,
+    [HEADER.eventId]: order && eventId,
   };
 }
 
@@ -102,7 +113,8 @@ export function retryHeaders(
 ): HeaderChanges {
   const askedMs = fate.type === "postponed" ? fate.askedMs : undefined;
   const reason = fate.type === "postponed" ? fate.reason : undefined;
-  const dueInMs = fate.type === "retried" || reason === "unknown" ? fate.delayMs : askedMs;
+  const isOneHop = fate.type === "retried" || reason === "unknown" || reason === "held";
+  const dueInMs = isOneHop ? fate.delayMs : askedMs;
   const notBefore = dueInMs === undefined ? history.notBefore : epochMs + dueInMs;
   // A wait counts for at least the delay that it really takes, or RetryLater(0) could go on for ever.
   const isDeferred = askedMs !== undefined && reason === "retry-later";
@@ -116,7 +128,7 @@ export function retryHeaders(
     [HEADER.priority]: history.priority,
     [HEADER.suspect]: history.suspect || undefined,
     [HEADER.notBefore]: notBefore > epochMs ? notBefore : undefined,
-    [HEADER.eventId]: notBefore > epochMs ? eventId : undefined,
+    [HEADER.eventId]: history.order || notBefore > epochMs ? eventId : undefined,
     [HEADER.failingSince]: history.failingSince,
     [HEADER.deferredMs]: history.deferredMs + deferredMs || undefined,
   };
@@ -140,7 +152,7 @@ export function parkedHeaders(history: History, parking: Parking): HeaderChanges
     [HEADER.attempts]: handlerRan ? history.attempt : history.attempt - 1,
     [HEADER.parkedAt]: new Date().toISOString(),
     [HEADER.eventId]: parking.eventId,
-    [HEADER.key]: parking.storeKey,
+    [HEADER.key]: history.order?.event ?? parking.storeKey,
     [HEADER.fingerprint]: parking.fingerprint ?? history.fingerprint,
     [HEADER.errorClass]: name,
     [HEADER.errorMessage]: message,

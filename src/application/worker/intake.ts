@@ -1,5 +1,6 @@
 import { describeError, quote } from "../error-text.ts";
 import { ignore } from "../errors.ts";
+import { Order, type Unread } from "../order/order.ts";
 import type { Patience } from "../outage.ts";
 import type { Delivery, Subscription } from "../ports/broker.ts";
 import { manyWaiters } from "../ports/clock.ts";
@@ -12,6 +13,10 @@ import { Window } from "./window.ts";
 /** One subscription: passes each delivery to the pipeline, reports its end, and sizes the window. */
 export class Intake {
   readonly opened: Promise<Subscription>;
+  /** Resolves with the reason once the subscription must be made again. */
+  readonly lost: Promise<Error>;
+  /** With `orderBy`, from the first delivery on, which shows that this is the active consumer. */
+  order: Order | undefined;
   /** Resolves once it is retired, its last delivery has ended, and it is closed. */
   readonly drained: Promise<void>;
   /** Set once the window holds nothing but deliveries that can be neither handled nor moved. */
@@ -22,6 +27,7 @@ export class Intake {
   readonly #pipeline: Pipeline;
   readonly #window: Window;
   readonly #retirement = manyWaiters(new AbortController());
+  readonly #newOrder: () => Order;
   #subscription: Subscription | undefined;
   #cancelled: Promise<void> | undefined;
   #onIdle = ignore;
@@ -32,6 +38,7 @@ export class Intake {
     runtime: ConsumerRuntime,
     scheduler: Scheduler,
     pipeline: Pipeline,
+    unread: Unread,
     giveUp: Patience["giveUp"],
   ) {
     const { broker, brokerOutage, consumer, clock, declare } = runtime;
@@ -48,8 +55,13 @@ export class Intake {
       ));
     };
     this.opened = brokerOutage.retry(consume, { signal: this.#retirement.signal, giveUp });
+    let onLost: (reason: Error) => void;
+    this.lost = new Promise((resolve) => (onLost = resolve));
+    this.opened.then(({ lost }) => lost.then(onLost), ignore);
+    this.#newOrder = () => new Order(runtime, scheduler.flow, unread, onLost);
     this.drained = new Promise<void>((resolve) => (this.#onIdle = resolve)).then(async () => {
       await this.#cancelled;
+      await this.order?.close();
       await this.close();
     });
   }
@@ -67,6 +79,7 @@ export class Intake {
     this.#cancelled = this.opened.then(cancel).then(ignore, ignore);
     this.#retirement.abort();
     this.#window.close();
+    this.order?.end();
     this.#scheduler.dismiss();
     if (this.#unfinished === 0) this.#onIdle();
     return this.#cancelled;
@@ -81,7 +94,8 @@ export class Intake {
     if (this.isRetired) return;
     if (!this.#window.take(delivery.body.length)) return delivery.requeue();
     this.#unfinished++;
-    this.#pipeline(delivery, this.#retirement.signal).then(
+    if (this.#runtime.consumer.orderBy) this.order ??= this.#newOrder();
+    this.#pipeline(delivery, this.#retirement.signal, this.order).then(
       (report) => this.#end(delivery, report),
       (error: unknown) => {
         const unread = { eventId: undefined, event: undefined, attempt: 1, handlerMs: undefined };
@@ -98,11 +112,16 @@ export class Intake {
     this.#window.release(delivery.body.length, showsPace, !this.#scheduler.flow.isThrottled);
     if (isAbandoned && delivery.live) {
       if (report.error !== undefined) this.#setAside(report.error);
-      else if (!this.isRetired) delivery.requeue();
-      else if (!this.#runtime.consumer.singleActiveConsumer)
-        void this.#cancelled!.then(() => delivery.requeue());
+      else if (!this.order) this.#giveBack(delivery);
     }
     if (--this.#unfinished === 0 && this.isRetired) this.#onIdle();
+  }
+
+  /** With a single active consumer, what waits at the end goes back in order when the subscription closes. */
+  #giveBack(delivery: Delivery): void {
+    if (!this.isRetired) delivery.requeue();
+    else if (!this.#runtime.consumer.singleActiveConsumer)
+      void this.#cancelled!.then(() => delivery.requeue());
   }
 
   /** A message that cannot be settled stays unacknowledged, since given back it would come at once. */

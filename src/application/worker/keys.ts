@@ -1,4 +1,4 @@
-// The keys that the user's functions make of an event: its business key, and that of its rate limit.
+// The keys that the user's functions make of an event: its business key, and those of its rate limit and its order.
 
 import type { Handler } from "../consumer/handler.ts";
 import { describeError } from "../error-text.ts";

@@ -1,6 +1,7 @@
 import { hasCode } from "../errors.ts";
+import type { Order } from "../order/order.ts";
 import type { Delivery } from "../ports/broker.ts";
-import type { DeliveryReport } from "../ports/observer.ts";
+import type { DeliveryReport, Fate } from "../ports/observer.ts";
 import { MAX_DEFERRED_MS } from "../retry-later.ts";
 import { ABANDONED, decideFate, type Outcome } from "./fate.ts";
 import { readHistory } from "./history.ts";
@@ -12,7 +13,13 @@ import { settle } from "./settle.ts";
 import { Suspects } from "./suspects.ts";
 
 /** `signal` aborts when the delivery should no longer start. It rejects only if its headers are broken. */
-export type Pipeline = (delivery: Delivery, signal: AbortSignal) => Promise<DeliveryReport>;
+export type Pipeline = (
+  delivery: Delivery,
+  signal: AbortSignal,
+  order: Order | undefined,
+) => Promise<DeliveryReport>;
+
+const LEFT: Fate = { type: "abandoned" };
 
 /** The life of one delivery: read, admit, claim, run, settle. */
 export function pipeline(runtime: ConsumerRuntime, scheduler: Scheduler): Pipeline {
@@ -24,11 +31,16 @@ export function pipeline(runtime: ConsumerRuntime, scheduler: Scheduler): Pipeli
   const suspects = new Suspects(runtime, scheduler, read, runner);
   const longestWaitMs = Math.max(MAX_DEFERRED_MS, ...consumer.retryDelaysMs);
 
-  return async (delivery, signal) => {
+  const readOnce = (arrival: Arrival): Job | Promise<Job | Outcome> =>
+    arrival.history.suspect ? suspects.read(arrival) : read(arrival);
+
+  return async (delivery, signal, order) => {
     const history = readHistory(delivery, queue);
     const arrival: Arrival = { delivery, history, signal };
+    const ticket = order?.arrive(arrival);
     let job: Job | undefined;
-    let eventId = history.eventId;
+    let eventId: string | undefined;
+    let fate: Fate = LEFT;
     let outcome: Outcome;
     let reserved = 0;
 
@@ -40,7 +52,7 @@ export function pipeline(runtime: ConsumerRuntime, scheduler: Scheduler): Pipeli
       const hasRoom = !isEarly && memory.reserve(bytes);
       if (hasRoom === true || (await hasRoom)) {
         reserved = bytes;
-        const reading = history.suspect ? suspects.read(arrival) : read(arrival);
+        const reading = ticket ? order!.admit(ticket, readOnce) : readOnce(arrival);
         const found = reading instanceof Promise ? await reading : reading;
         job = "kind" in found ? undefined : found;
         outcome = !job
@@ -56,16 +68,20 @@ export function pipeline(runtime: ConsumerRuntime, scheduler: Scheduler): Pipeli
     }
 
     try {
-      eventId = job?.event.id ?? eventId ?? delivery.messageId;
-      if (job && outcome.blocked) outcome = await suspects.afterBlock(job, outcome);
+      eventId = job?.event.id ?? eventId ?? history.eventId ?? delivery.messageId;
+      if (job && outcome.loopBlocked) outcome = await suspects.afterBlock(job, outcome);
       const decided = decideFate(outcome, history, consumer);
-      const moving = settle(runtime, arrival, decided, eventId, job, scheduler.backlog);
-      const fate = moving ? await moving : decided;
+      const mayLeave = !ticket || order!.beforeSettling(ticket, decided, outcome);
+      if (mayLeave === true || (await mayLeave)) {
+        const moving = settle(runtime, arrival, decided, eventId, job, scheduler.backlog);
+        fate = moving ? await moving : decided;
+      }
       if (outcome.onSettled && fate.type !== "abandoned") await outcome.onSettled();
       const { attempt } = history;
       return { queue, eventId, event: job?.event, attempt, handlerMs: outcome.handlerMs, ...fate };
     } finally {
       memory.release(reserved);
+      if (ticket) order!.afterSettling(ticket, fate);
     }
   };
 }

@@ -34,6 +34,8 @@ export interface Job extends Arrival {
   readonly fingerprint: string | undefined;
   /** Under a rate limit with a `key`. */
   readonly rateKey: string | undefined;
+  /** With `orderBy`. */
+  readonly orderKey: string | undefined;
 }
 
 export type Reader = (arrival: Arrival) => Job | Promise<Job>;
@@ -44,7 +46,8 @@ export type Reader = (arrival: Arrival) => Job | Promise<Job>;
  * the signal's reason if that aborts first, and with a `RetryLater` that the user's code throws.
  */
 export function jobReader(consumer: Consumer, namespace: string | undefined, clock: Clock): Reader {
-  const { queue, handlers, onConflict, timeoutMs, rateLimit } = consumer;
+  const { queue, handlers, onConflict, timeoutMs, rateLimit, orderBy } = consumer;
+  const orderKeyOf = orderBy && numbersAsText(orderBy);
   const rateKeyOf = rateLimit?.key && numbersAsText(rateLimit.key);
   const prefixes = new Map(
     handlers.map((handler) => [
@@ -89,7 +92,19 @@ export function jobReader(consumer: Consumer, namespace: string | undefined, clo
         const event = hasId ? checked : { ...checked, id: key };
         const storeKey = prefixes.get(handler)! + key;
         const rateKey = rateKeyOf && keyFrom("rateLimit.key", rateKeyOf, handler, event, message);
-        return { delivery, history, signal, handler, event, key, storeKey, fingerprint, rateKey };
+        const orderKey = orderKeyOf && keyFrom("orderBy", orderKeyOf, handler, event, message);
+        return {
+          delivery,
+          history,
+          signal,
+          handler,
+          event,
+          key,
+          storeKey,
+          fingerprint,
+          rateKey,
+          orderKey,
+        };
       },
     );
   }

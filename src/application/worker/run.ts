@@ -209,11 +209,11 @@ class Run implements Guarded<void>, InBag {
     }
     if (this.#steps?.conflict) return { kind: "conflict", error: this.#steps.conflict, handlerMs };
     if (result.outage) return { kind: "interrupted", error: result.error, handlerMs };
-    return { kind: "failed", error: result.error, handlerMs, blocked: this.#blame() };
+    return { kind: "failed", error: result.error, handlerMs, loopBlocked: this.#blame() };
   }
 
   /** Whether a blocked event loop had a part in the failure, and whether this run is known to have blocked it. */
-  #blame(): Outcome["blocked"] {
+  #blame(): Outcome["loopBlocked"] {
     const { wasBlocked, loss } = this.lease;
     if (!wasBlocked) return undefined;
     if (this.#hasBlocked || this.#runner.soleRun === this.lease.token) return "by-it";

@@ -3,8 +3,7 @@
 //
 //   waiting --claim--> claimed --slot--> running --handler returns--> finishing (its marker)
 
-import { keepsOrder } from "../consumer/consumer.ts";
-import { WAIT_MS } from "../consumer/topology.ts";
+import { keepsOrder, patienceOf } from "../consumer/consumer.ts";
 import { conflictError } from "../events/fingerprint.ts";
 import { Flow } from "../flow/flow.ts";
 import { Lease, type LeaseTerms } from "../guard/lease.ts";
@@ -98,9 +97,16 @@ export class Scheduler {
     });
   }
 
+  /** Refuses the task, if it is first in line and only its flow keeps it waiting. */
+  withdraw(task: Task): void {
+    if (this.#waiting[0]?.task === task && this.flow.room <= 0)
+      this.#waiting.shift()!.resolve(REFUSED);
+  }
+
   /** Abandons everything that has not started. */
   dismiss(): void {
     this.memory.dismiss();
+    this.#ageAlarm &&= void this.#ageAlarm.cancel();
     for (const entry of [...this.#claimed.splice(0), ...this.#waiting.splice(0)]) abandon(entry);
     this.#advance();
   }
@@ -213,14 +219,9 @@ export class Scheduler {
 
   /** The broker takes back all that a worker holds once one message is older than its consumer timeout. */
   #watchWaiting(): void {
-    if (this.#waiting.length === 0) {
-      this.#ageAlarm?.cancel();
-      this.#ageAlarm = undefined;
-    } else if (!this.#ageAlarm && this.flow.room <= 0) {
-      const { clock, consumer } = this.#runtime;
-      const ms = Math.max((consumer.consumerTimeoutMs - consumer.timeoutMs) / 4, WAIT_MS);
-      this.#ageAlarm = clock.after(ms, () => this.#releaseOld(), "flow");
-    }
+    if (this.#ageAlarm || this.#waiting.length === 0 || this.flow.room > 0) return;
+    const { clock, consumer } = this.#runtime;
+    this.#ageAlarm = clock.after(patienceOf(consumer), () => this.#releaseOld(), "flow");
   }
 
   #releaseOld(): void {

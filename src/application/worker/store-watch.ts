@@ -22,14 +22,20 @@ const NO_RECORDS =
 
 /** The first feature that a consumer uses and that the store lacks the means for. */
 export function findLack(
-  { records }: IdempotencyStore<unknown>,
+  { records, sets }: IdempotencyStore<unknown>,
   consumers: readonly Consumer[],
 ): string | undefined {
-  const limited = records ? undefined : consumers.find(({ rateLimit }) => rateLimit);
-  return (
-    limited &&
-    `the rateLimit of ${quote(limited.queue)} needs a store with records, as the Redis, Postgres and memory stores have`
-  );
+  for (const { queue, rateLimit, orderBy } of consumers) {
+    const lack =
+      rateLimit && !records
+        ? ["rateLimit", "records"]
+        : orderBy && !sets
+          ? ["orderBy", "sets"]
+          : undefined;
+    if (lack)
+      return `the ${lack[0]} of ${quote(queue)} needs a store with ${lack[1]}, as the Redis, Postgres and memory stores have`;
+  }
+  return undefined;
 }
 
 interface Watched {

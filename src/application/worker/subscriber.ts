@@ -2,6 +2,7 @@ import type { Consumer } from "../consumer/consumer.ts";
 import { queuesOf, topologyOf } from "../consumer/topology.ts";
 import { describeError } from "../error-text.ts";
 import { ignore } from "../errors.ts";
+import type { Unread } from "../order/order.ts";
 import { backoffMs, Outage, type Patience } from "../outage.ts";
 import { sleep } from "../ports/clock.ts";
 import type { Health } from "../ports/observer.ts";
@@ -20,6 +21,7 @@ export class Subscriber {
   readonly #pipeline: Pipeline;
   /** The one being consumed, and earlier ones whose handlers are still running. */
   readonly #intakes = new Set<Intake>();
+  readonly #unread: Unread = new Map();
   #current: Intake | undefined;
   #subscribing: Promise<void> | undefined;
   #declaring: Promise<void> | undefined;
@@ -48,7 +50,8 @@ export class Subscriber {
 
   get health(): Health["queues"][number] {
     const state = this.#state === "paused" ? "paused" : this.#scheduler.flow.state;
-    return { queue: this.queue, consuming: !this.problem && state !== "paused", state };
+    const heldKeys = this.#current?.order?.heldKeys ?? 0;
+    return { queue: this.queue, consuming: !this.problem && state !== "paused", state, heldKeys };
   }
 
   /** Waits for the broker, declares the topology, and makes sure that a message could be moved. */
@@ -110,15 +113,15 @@ export class Subscriber {
   }
 
   async #open(giveUp: Patience["giveUp"]): Promise<void> {
-    const intake = new Intake(this.#runtime, this.#scheduler, this.#pipeline, giveUp);
+    const intake = new Intake(this.#runtime, this.#scheduler, this.#pipeline, this.#unread, giveUp);
     this.#intakes.add(intake);
     void intake.drained.then(() => this.#intakes.delete(intake));
     try {
-      const { lost } = await intake.opened;
+      await intake.opened;
       if (intake.isRetired) return;
       this.#current = intake;
       this.#runtime.report({ type: "consuming", queue: this.queue });
-      lost.then((error) => this.#replace(intake, error)).catch(ignore);
+      intake.lost.then((error) => this.#replace(intake, error)).catch(ignore);
     } catch (error) {
       if (!intake.isRetired) throw error;
     }

@@ -10,7 +10,7 @@ import { describeError } from "../error-text.ts";
 import { hasCode, ignore, OncehopError, PermanentError } from "../errors.ts";
 import type { Lease } from "../guard/lease.ts";
 import { keyPrefix, reservedKey } from "../guard/store-key.ts";
-import { sleep } from "../ports/clock.ts";
+import { sleep, within } from "../ports/clock.ts";
 import { ABANDONED, BUSY, type Outcome, REFUSED } from "./fate.ts";
 import type { Arrival, Job, Reader } from "./read.ts";
 import type { ConsumerRuntime } from "./runtime.ts";
@@ -34,6 +34,9 @@ const isolation = { isTaken: false, runs: 0 };
 const ISOLATION_POLL_MS = 5;
 /** Behind a longer run than this, other suspects are postponed and so leave their windows free. */
 const ISOLATION_PATIENCE_MS = 250;
+
+/** How long a suspect may keep the others from running alone while it waits for a limit of its own. */
+const FLOW_PATIENCE_MS = 2000;
 
 /** An attempt that failed while the event loop was blocked, which may have cost the connection. */
 interface Failure {
@@ -93,7 +96,7 @@ export class Suspects {
       }
       const outcome = await this.#runner.execute(job, lease, freeSlot);
       if (outcome === REFUSED) return outcome;
-      if (outcome.blocked) return alone ? { ...outcome, blocked: "by-it" } : outcome;
+      if (outcome.loopBlocked) return alone ? { ...outcome, loopBlocked: "by-it" } : outcome;
       await this.#forget(job.storeKey, NOTE.crashes);
       return outcome;
     });
@@ -109,7 +112,7 @@ export class Suspects {
     const { error, handlerMs } = outcome;
     history.suspect = true;
     await this.#keepAlone(job);
-    if (outcome.blocked !== "by-it") return { kind: "interrupted", error, handlerMs };
+    if (outcome.loopBlocked !== "by-it") return { kind: "interrupted", error, handlerMs };
     const { message } = describeError(error);
     const isPermanent = hasCode(error, "PERMANENT");
     const failure: Failure = { attempt: history.attempt, message, isPermanent };
@@ -144,12 +147,22 @@ export class Suspects {
     if (outcome !== MUST_RUN_ALONE) return outcome;
 
     if (!(await this.#takeIsolation(task))) return task.signal.aborted ? ABANDONED : BUSY;
-    try {
-      return await this.#scheduler.run<Task>({ ...task, alone: true }, counted);
-    } finally {
-      isolation.isTaken = false;
-      isolation.runs++;
-    }
+    const alone = { ...task, alone: true };
+    const running = this.#scheduler.run<Task>(alone, counted);
+    const withdraw = (): undefined => void this.#scheduler.withdraw(alone);
+    let end: Outcome | undefined;
+    while (!end)
+      end = await within(
+        this.#runtime.clock,
+        FLOW_PATIENCE_MS,
+        running,
+        withdraw,
+        undefined,
+        "flow",
+      );
+    isolation.isTaken = false;
+    isolation.runs++;
+    return end === REFUSED ? this.#schedule(task, execute) : end;
   }
 
   /** Raises the count and gives the one before, or says why the task must not start. */

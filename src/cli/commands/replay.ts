@@ -1,12 +1,12 @@
-import type { OncehopError } from "../../application/errors.ts";
 import { areInConflict } from "../../application/events/fingerprint.ts";
-import { ALL_REMOVED, freshHeaders } from "../../application/worker/history.ts";
 import { EXIT } from "../../infrastructure/command.ts";
 import type { Answer } from "../answer.ts";
 import type { Context } from "../context.ts";
 import { inspectKeys } from "../keys.ts";
+import { copyBack } from "../parking/copy-back.ts";
 import { countQueue } from "../parking/counts.ts";
 import type { ParkedMessage } from "../parking/parked-message.ts";
+import { Release } from "../parking/release.ts";
 import { describeSweep, sweep } from "../parking/sweep.ts";
 
 /** How many ids an answer lists. The rest are only counted, so that memory stays flat. */
@@ -33,8 +33,10 @@ export async function replay(context: Context): Promise<Answer> {
     }
   }
 
+  const release = new Release(context);
   const result = await sweep(context, async (message) => {
     await noteIfDone(message);
+    await release.before("replay", message);
     if (flags["dry-run"] || (await copyBack(message, consumer.queue))) return true;
     tooLarge.add(message.facts.id);
     return false;
@@ -59,20 +61,9 @@ export async function replay(context: Context): Promise<Answer> {
     conflicts,
     tooLarge: [...tooLarge],
   };
-  return { data, lines, exitCode: tooLarge.size > 0 ? EXIT.failed : answer.exitCode };
-}
-
-/** Resolves to true once the broker has confirmed a copy, and to false if none can ever be sent. */
-async function copyBack({ delivery, history }: ParkedMessage, queue: string): Promise<boolean> {
-  // Headers that left the worker no room for a copy may leave none for the original route either.
-  for (const changes of [freshHeaders(history), ALL_REMOVED]) {
-    try {
-      await delivery.copyTo(queue, changes, history.priority);
-      return true;
-    } catch (error) {
-      // By code, since a config module may bring another copy of this package and its classes.
-      if ((error as OncehopError).code !== "TOO_LARGE") throw error;
-    }
-  }
-  return false;
+  return release.finish({
+    data,
+    lines,
+    exitCode: tooLarge.size > 0 ? EXIT.failed : answer.exitCode,
+  });
 }

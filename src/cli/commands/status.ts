@@ -6,6 +6,7 @@ import { FLOW_STATES, type FlowState } from "../../application/ports/observer.ts
 import { type Answer, roughly, table } from "../answer.ts";
 import type { Context } from "../context.ts";
 import { countQueue } from "../parking/counts.ts";
+import { holdsOf } from "../parking/release.ts";
 
 const NOTES: Partial<Record<FlowState, (leftMs: number) => string>> = {
   paused: () => 'until "oncehop resume"',
@@ -14,7 +15,8 @@ const NOTES: Partial<Record<FlowState, (leftMs: number) => string>> = {
   "rate-limited": () => "events are waiting for the limit",
 };
 
-export async function status({ broker, store, consumer, progress }: Context): Promise<Answer> {
+export async function status(context: Context): Promise<Answer> {
+  const { broker, store, consumer, progress } = context;
   const { queue } = consumer;
   const { messages: waiting, consumers } = await countQueue(broker, queue);
   const missing: string[] = [];
@@ -45,18 +47,35 @@ export async function status({ broker, store, consumer, progress }: Context): Pr
     progress.warn(`cannot count the outbox: ${error.message}`);
     return null;
   });
-  const virtualHost =
-    outbox === null
+  /** Asks no more of a store that has failed once. */
+  async function ask<T>(
+    what: string,
+    question: () => Promise<T> | undefined,
+  ): Promise<T | undefined> {
+    return isDown
       ? undefined
-      : await recordedVirtualHost(store, queue).catch((error: Error) => {
-          progress.warn(`cannot tell which virtual host the keys belong to: ${error.message}`);
+      : question()?.catch((error: Error) => {
+          isDown = true;
+          progress.warn(`cannot tell ${what}: ${error.message}`);
+          return undefined;
         });
-  const states =
-    outbox === null || !store.records
-      ? undefined
-      : await readStates(store, queue).catch((error: Error) => {
-          progress.warn(`cannot tell whether the queue is paused: ${error.message}`);
-        });
+  }
+  let isDown = outbox === null;
+  const virtualHost = await ask("which virtual host the keys belong to", () =>
+    recordedVirtualHost(store, queue),
+  );
+  const states = await ask(
+    "whether the queue is paused",
+    () => store.records && readStates(store, queue),
+  );
+  const lines = await ask("which keys are held", async () => [
+    ...(await holdsOf(context)).values(),
+  ]);
+  const held = lines && {
+    keys: lines.length,
+    blocked: lines.filter(([first]) => first!.isParked).length,
+    events: lines.reduce((sum, { length }) => sum + length, 0),
+  };
   const flow = states ? FLOW_STATES.filter((state) => states[state]) : undefined;
 
   const rows = [
@@ -65,6 +84,12 @@ export async function status({ broker, store, consumer, progress }: Context): Pr
     ...delays.map((delay) => ["retrying", delay.messages ?? "?", delay.queue]),
     ["parked", parked ?? "?", parkingQueue(queue)],
   ];
+  if (held?.keys)
+    rows.push([
+      "held keys",
+      held.keys,
+      `with ${held.events} events; ${held.blocked} behind a parked one`,
+    ]);
   for (const state of flow ?? []) rows.push([state, "", NOTES[state]!(states![state]!)]);
   if (virtualHost && virtualHost !== broker.virtualHost) {
     rows.push(["keys", "", `of another virtual host, ${quote(virtualHost)}`]);
@@ -73,6 +98,17 @@ export async function status({ broker, store, consumer, progress }: Context): Pr
     const why = outbox.error ? `: ${outbox.error}` : "";
     rows.push(["outbox", outbox.waiting, `${outbox.failing} failing${why}`]);
   }
-  const data = { queue, consumers, waiting, retrying, parked, delays, outbox, virtualHost, flow };
+  const data = {
+    queue,
+    consumers,
+    waiting,
+    retrying,
+    parked,
+    delays,
+    outbox,
+    virtualHost,
+    flow,
+    held,
+  };
   return { data, lines: table(rows) };
 }

@@ -8,6 +8,7 @@ import { valueAt } from "../../application/events/schema.ts";
 import { parseTimestamp } from "../../application/events/timestamp.ts";
 import { keyPrefix, storeKey } from "../../application/guard/store-key.ts";
 import { HEADER } from "../../application/headers.ts";
+import { idIn } from "../../application/order/holds.ts";
 import { type Delivery, NO_HEADERS } from "../../application/ports/broker.ts";
 import { PARK_REASONS } from "../../application/ports/observer.ts";
 import { systemClock } from "../../application/system-clock.ts";
@@ -89,12 +90,11 @@ interface Filter {
   readonly error?: string | undefined;
 }
 
-export function matcher(filter: Filter): (message: ParkedMessage) => boolean {
+export function matcher(filter: Filter): (message: { facts: Facts }) => boolean {
   const ids = filter.id && new Set(filter.id.map(normalizeId));
   const errorPart = filter.error?.toLowerCase() ?? "";
   return ({ facts: { id, key, reason, error } }) =>
-    // A store key's prefix ends at its first colon.
-    (!ids || ids.has(normalizeId(id)) || ids.has(key?.slice(key.indexOf(":") + 1) ?? "")) &&
+    (!ids || ids.has(normalizeId(id)) || ids.has(idIn(key ?? ""))) &&
     (!filter.reason || reason === filter.reason) &&
     error.toLowerCase().includes(errorPart);
 }

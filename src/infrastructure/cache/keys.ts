@@ -15,6 +15,11 @@ export function noteKey(key: string, name: string): string {
   return `idempotency:note:${encodeURIComponent(name)}:{${key}}`;
 }
 
+/** A sorted set's scores and its texts. */
+export function setKeys(key: string): [string, string] {
+  return [`idempotency:scores:{${key}}`, `idempotency:members:{${key}}`];
+}
+
 /** A record is kept as the note of this name. */
 export const RECORD_NOTE = "record";
 

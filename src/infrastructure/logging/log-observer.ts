@@ -62,7 +62,10 @@ function logDelivery(logger: Logger, report: DeliveryReport): void {
     }
     case "parked": {
       const details = { reason: report.reason, ...errorFields(report.error) };
-      return logger.error({ ...fields, ...details }, report.type);
+      return logger[report.reason === "blocked" ? "warn" : "error"](
+        { ...fields, ...details },
+        report.type,
+      );
     }
   }
 }

@@ -2,6 +2,7 @@ import { namespaceOption } from "../../application/guard/guard-options.ts";
 import * as option from "../../application/options.ts";
 import type { Clock } from "../../application/ports/clock.ts";
 import type { Records } from "../../application/ports/records.ts";
+import type { Member, SortedSets } from "../../application/ports/sorted-sets.ts";
 import type { IdempotencyStore, StoreOptions } from "../../application/ports/store.ts";
 import { systemClock } from "../../application/system-clock.ts";
 import { type KeyValueCache, storeOn } from "../cache/cache-store.ts";
@@ -27,7 +28,25 @@ export function memoryStore({
     },
     swap: (key, ...change) => cache.swap(noteKey(key, RECORD_NOTE), ...change),
   };
-  return { ...storeOn(cache, namespace), records };
+  return { ...storeOn(cache, namespace), records, sets: memorySets() };
+}
+
+function memorySets(): SortedSets {
+  const sets = new Map<string, Map<string, Member>>();
+  return {
+    async range(key, from, limit) {
+      const members = [...(sets.get(key)?.values() ?? [])].filter(({ score }) => score >= from);
+      return members.sort((a, b) => a.score - b.score).slice(0, limit);
+    },
+    async change(key, { expected, put, remove }) {
+      const set = sets.get(key) ?? new Map<string, Member>();
+      if (set.get(expected.name)?.text !== expected.text) return false;
+      for (const member of put) set.set(member.name, member);
+      for (const name of remove) set.delete(name);
+      sets.set(key, set);
+      return true;
+    },
+  };
 }
 
 export function memoryCache(clock: Clock): KeyValueCache & Pick<Records, "swap"> {

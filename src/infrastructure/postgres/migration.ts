@@ -75,6 +75,15 @@ const VERSIONS: readonly ((schema: string) => string)[] = [
     DROP INDEX ${schema}.outbox_due;
     CREATE INDEX outbox_due ON ${schema}.outbox (namespace, due_at, position);
 
+    CREATE TABLE ${schema}.members (
+      key   bytea NOT NULL,
+      name  bytea NOT NULL,
+      score bigint NOT NULL,
+      value bytea NOT NULL,
+      PRIMARY KEY (key, name)
+    );
+    CREATE INDEX members_order ON ${schema}.members (key, score);
+
     -- The marker is written here, and exists for others only if the transaction commits.
     CREATE FUNCTION ${schema}.claim_2(wanted bytea, lease_ms text, ttl_ms bigint, digits bigint)
     RETURNS text LANGUAGE plpgsql AS $claim$

@@ -24,6 +24,7 @@ import { Pruner } from "./pruner.ts";
 import { postgresRecords } from "./records.ts";
 import { OutboxRelay } from "./relay.ts";
 import type { Transaction } from "./session.ts";
+import { postgresSets } from "./sorted-sets.ts";
 import { Transactions } from "./transactions.ts";
 
 /** What {@link postgresStore} takes. */
@@ -122,6 +123,7 @@ export function postgresStore(pool: Pool, options: PostgresStoreOptions = {}): P
     release: (ticket) => claims.release(ticket),
     notes: postgresNotes(database, ready),
     records: postgresRecords(database, ready),
+    sets: postgresSets(database, ready),
     ...postgresInspection(database),
     async check() {
       if (pool.options.max < 2) throw option.invalidOptions("postgresStore", POOL_OF_ONE);

@@ -110,6 +110,17 @@ export function prometheusMetrics(
     },
   });
   new Gauge({
+    name: "oncehop_keys_held",
+    help: "Ordered keys whose events wait for one that is retried, postponed or parked.",
+    labelNames: ["queue"],
+    registers: [registry],
+    collect() {
+      this.reset();
+      for (const { health } of workers)
+        for (const { queue, heldKeys } of health().queues) this.inc({ queue }, heldKeys);
+    },
+  });
+  new Gauge({
     name: "oncehop_store_up",
     help: "0 while a worker is waiting for its store.",
     registers: [registry],

@@ -28,6 +28,7 @@ export interface Publish extends Outgoing, InBag {
   body: Uint8Array;
   /** Its place in the order of sending. */
   sequence: number;
+  lane: Lane | undefined;
   returned: boolean;
   settled: boolean;
   resolve(): void;
@@ -42,14 +43,15 @@ const WINDOW = 2048;
 const STUCK_MS = 500;
 
 /**
- * Publishes to one exchange, in order, on a confirm channel. What a lost channel leaves unconfirmed
- * is sent again on the next. A missing exchange closes the channel, which is why each has its own.
+ * Publishes in order on a confirm channel. What a lost channel leaves unconfirmed is sent again on the
+ * next, before anything newer.
  */
 export class Lane {
   readonly #link: Link;
   readonly #outage = new Outage(systemClock);
   readonly #settle: Settle;
   readonly #closing: AbortSignal;
+  readonly #divert: ((exchange: string) => Lane) | undefined;
   #waiting = new Set<Publish>();
   readonly #inFlight = new Bag<Publish>();
   #sent = 0;
@@ -62,7 +64,14 @@ export class Lane {
   /** The one that has gone alone, until the broker is known to have taken it. */
   #lone: Publish | undefined;
 
-  constructor(link: Link, settle: Settle, closing: AbortSignal) {
+  /** `divert` gives another lane for an exchange that is missing or forbidden, and so closes the channel. */
+  constructor(
+    link: Link,
+    settle: Settle,
+    closing: AbortSignal,
+    divert?: (exchange: string) => Lane,
+  ) {
+    this.#divert = divert;
     this.#settle = settle;
     this.#link = link;
     this.#closing = closing;
@@ -79,7 +88,12 @@ export class Lane {
     return [...this.#inFlight.members, ...this.#waiting];
   }
 
+  get isIdle(): boolean {
+    return this.#inFlight.members.length + this.#waiting.size === 0;
+  }
+
   add(publish: Publish): void {
+    publish.lane = this;
     if (this.#waiting.size === 0 && this.#channel && this.#hasRoom(this.#channel))
       return this.#send(this.#channel, publish);
     this.#waiting.add(publish);
@@ -207,9 +221,10 @@ export class Lane {
    * A return precedes its confirm but has no tag, and message ids repeat. So it counts against every
    * publish that it could be. Those have the same key and bytes, and so the same route.
    */
-  #onReturned({ routingKey, body }: AMQPMessage): void {
+  #onReturned({ exchange, routingKey, body }: AMQPMessage): void {
     for (const publish of this.#inFlight.members) {
-      if (publish.returned || publish.routingKey !== routingKey) continue;
+      if (publish.returned || publish.routingKey !== routingKey || publish.exchange !== exchange)
+        continue;
       publish.returned = Buffer.compare(publish.body, body!) === 0;
     }
   }
@@ -222,15 +237,29 @@ export class Lane {
     this.#opening = false;
 
     const { reply, reason } = failure;
-    if (reply === REPLY.notFound && reason.includes("no exchange")) {
-      for (const publish of unconfirmed) this.#settle(publish, unroutableError(publish));
-    } else if (reply === REPLY.accessRefused || reply === REPLY.conflict) {
-      // The broker does not say which publish it refused, unless there was only one.
-      if (accused.length === 1) this.#refuse(accused, failure);
-      this.#goAlone = accused.length > 1 ? accused.length : 0;
+    const isMissing = reply === REPLY.notFound && reason.includes("no exchange");
+    const isForbidden = reply === REPLY.accessRefused;
+    // The broker does not say which publish it refused. It names the exchange, unless that is too long.
+    const sole = accused.length === 1 ? accused[0] : undefined;
+    const named = unconfirmed.find(({ exchange }) =>
+      reason.includes(`exchange '${exchange || "amq.default"}' in`),
+    );
+    const exchange = isMissing || isForbidden ? (named ?? sole)?.exchange : undefined;
+    const aside = exchange === undefined ? undefined : this.#divert?.(exchange);
+    if (isMissing && exchange !== undefined) {
+      for (const publish of unconfirmed)
+        if (publish.exchange === exchange) this.#settle(publish, unroutableError(publish));
+      this.#goAlone = 0;
+    } else if (isMissing || isForbidden || reply === REPLY.conflict) {
+      if (sole) this.#refuse([sole], failure);
+      this.#goAlone = sole || aside ? 0 : accused.length;
     }
     const again = unconfirmed.filter(({ settled }) => !settled);
     this.#waiting = new Set([...again, ...this.#waiting]);
+    for (const publish of this.#waiting) {
+      if (aside && publish.exchange === exchange && this.#waiting.delete(publish))
+        aside.add(publish);
+    }
     this.#pump();
   }
 

@@ -21,7 +21,14 @@ const NO_BODY = new Uint8Array();
 export class Sender {
   readonly #link: Link;
   readonly #limits: SendLimits;
-  readonly #lanes = new Map<string, Lane>();
+  /** Every exchange shares one lane, since only one channel keeps an order. */
+  readonly #publishes: Lane;
+  /** Copies of deliveries need no order with those, and must not wait behind them. */
+  readonly #copies: Lane;
+  /** A lane of its own for each exchange that has closed the channel. */
+  readonly #aside = new Map<string, Lane>();
+  /** Those among them that have not taken a publish since. */
+  readonly #diverted = new Set<string>();
   readonly #pending = new Pending();
   #pendingBytes = 0;
   #alarm: Alarm | undefined;
@@ -31,6 +38,13 @@ export class Sender {
   constructor(link: Link, limits: SendLimits) {
     this.#link = link;
     this.#limits = limits;
+    const newLane = (divert?: (exchange: string) => Lane): Lane =>
+      new Lane(link, this.#settle, this.#closing.signal, divert);
+    this.#copies = newLane();
+    this.#publishes = newLane((exchange) => {
+      this.#diverted.add(exchange);
+      return this.#aside.get(exchange) ?? this.#aside.set(exchange, newLane()).get(exchange)!;
+    });
   }
 
   /** Throws `OVERLOADED` if one more publish would pass a limit. Copies are bound by prefetch. */
@@ -46,7 +60,7 @@ export class Sender {
     throw new OncehopError("OVERLOADED", `unconfirmed publishes are at ${limit}; ${fix}`, { id });
   }
 
-  send(content: Outgoing, messageId: string | undefined): Promise<void> {
+  send(content: Outgoing, messageId: string | undefined, isCopy = false): Promise<void> {
     if (this.#closed) return Promise.reject(closedError(messageId));
     const { exchange, routingKey, properties, propertiesBytes, body } = content;
     const { publishTimeoutMs } = this.#limits;
@@ -59,6 +73,7 @@ export class Sender {
         body,
         messageId,
         deadline: systemClock.now() + publishTimeoutMs,
+        lane: undefined,
         returned: false,
         settled: false,
         place: -1,
@@ -69,7 +84,7 @@ export class Sender {
       this.#pending.begin();
       this.#pendingBytes += body.length + propertiesBytes;
       this.#alarm ??= systemClock.after(publishTimeoutMs, () => this.#expire());
-      this.#laneTo(exchange).add(publish);
+      (isCopy ? this.#copies : this.#laneTo(exchange)).add(publish);
     });
   }
 
@@ -83,15 +98,16 @@ export class Sender {
   }
 
   #laneTo(exchange: string): Lane {
-    if (!this.#lanes.has(exchange))
-      this.#lanes.set(exchange, new Lane(this.#link, this.#settle, this.#closing.signal));
-    return this.#lanes.get(exchange)!;
+    const aside = this.#aside.get(exchange);
+    return aside && (this.#diverted.has(exchange) || !aside.isIdle) ? aside : this.#publishes;
   }
 
   readonly #settle = (publish: Publish, error?: Error): void => {
     if (publish.settled) return;
     if (error) publish.reject(error);
     else publish.resolve();
+    if (!error && this.#diverted.size > 0 && this.#aside.get(publish.exchange) === publish.lane)
+      this.#diverted.delete(publish.exchange);
     publish.settled = true;
     this.#pending.end();
     this.#pendingBytes -= publish.body.length + publish.propertiesBytes;
@@ -103,7 +119,7 @@ export class Sender {
   };
 
   #unsettled(): Publish[] {
-    return [...this.#lanes.values()]
+    return [this.#publishes, this.#copies, ...this.#aside.values()]
       .flatMap((lane) => lane.publishes)
       .filter(({ settled }) => !settled);
   }
@@ -121,7 +137,7 @@ export class Sender {
   }
 
   #giveUpOn(publish: Publish, when: string): void {
-    const lane = this.#laneTo(publish.exchange);
+    const lane = publish.lane!;
     lane.withdraw(publish);
     const message =
       `the publish was not confirmed ${when} (${lane.obstacle}); ` +

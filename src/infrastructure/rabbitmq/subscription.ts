@@ -208,7 +208,7 @@ class RabbitDelivery implements Delivery {
       body: this.body,
       propertiesBytes: properties.length,
     };
-    return this.#origin.sender.send(copy, this.messageId);
+    return this.#origin.sender.send(copy, this.messageId, true);
   }
 
   #find(flag: number): number | undefined {

@@ -15,6 +15,7 @@ import { createClients } from "./client.ts";
 import { type RedisClient, RedisConnection } from "./connection.ts";
 import { redisRecords } from "./records.ts";
 import { ANSWER, OPERATION } from "./script.ts";
+import { redisSets } from "./sorted-sets.ts";
 import { checkDurability, warningsAbout } from "./warnings.ts";
 
 /** What {@link redisStore} takes. */
@@ -99,6 +100,7 @@ export function redisStore(
       },
     },
     records: redisRecords(connection, (warning) => noticed.add(warning)),
+    sets: redisSets(connection),
     async inspect(key) {
       // In this order, a run that ends between the two is seen as both, never as neither.
       const [leases, ttl, marker] = await connection.run((redis) =>

@@ -141,7 +141,7 @@ onEveryStore("a pause through the store", (adapters) => {
       const { ready, queues } = (await rig.start(options)).health();
       assert.deepEqual(
         [ready, queues],
-        [true, [{ queue: rig.queue, consuming: false, state: "paused" }]],
+        [true, [{ queue: rig.queue, consuming: false, state: "paused", heldKeys: 0 }]],
       );
       await until(
         "all are in the queue",

@@ -40,6 +40,51 @@ for (const rateLimit of [
   });
 }
 
+test("an even pace is reached while slow handlers are still running", async () => {
+  const rig = virtualRig();
+  const handle = () => sleep(rig.clock, 5000);
+  await limited(rig, 200, { rateLimit: { max: 1, perMs: 50 }, concurrency: 100, handle });
+  await rig.pass(2000);
+  assert.ok(rig.of("started").length >= 40, String(rig.of("started").length));
+});
+
+test("a suspect that waits for its limit lets another queue's suspect run alone", async () => {
+  const rig = virtualRig();
+  const Other = defineEvent({ routingKey: "other", payload: v.object({ n: v.number() }) });
+  async function sendSuspect(queue) {
+    await rig.store.notes.set(`${queue}:s`, "crashes", "1", 1e6);
+    const headers = { "x-oncehop-suspect": true };
+    await rig.send(
+      { event_id: "s", created_at: new Date(), payload: { n: 1 } },
+      { routingKey: queue, headers },
+    );
+  }
+  const options = { rateLimit: { max: 1, perMs: 60_000 } };
+  const [first] = await (await limited(rig, 1, options)).starting;
+  await rig.pass(0);
+  await first.stop();
+  await sendSuspect(rig.queue);
+  await rig.start({ ...options, handle() {} });
+  await rig.start({ queue: "other", event: Other, handle() {} });
+  await rig.pass(100);
+  await sendSuspect("other");
+  await rig.pass(5000);
+  assert.deepEqual(
+    rig.of("handled").map(({ queue }) => queue),
+    [rig.queue, "other"],
+  );
+  await rig.pass(60_000);
+  assert.equal(rig.of("handled").length, 3);
+});
+
+test("an event that keeps losing the race for a start still leaves the window in time", async () => {
+  const rig = virtualRig();
+  const options = { concurrency: 1, consumerTimeoutMs: 300_000, timeoutMs: 20_000 };
+  await limited(rig, 20, { ...options, rateLimit: { max: 1, perMs: 60_000 } }, 8);
+  await rig.pass(280_000);
+  assert.ok(rig.of("postponed").length >= 7);
+});
+
 test("no window has too many starts, whatever the store's delays, lost answers and clock", async () => {
   const weather = fc.record({
     max: fc.integer({ min: 1, max: 12 }),
@@ -213,6 +258,12 @@ test("a limit that cannot work is refused by name", async () => {
     () => rig.consumer({ handle, rateLimit: { max: 0, per: 1 } }),
     /rateLimit\.max must be.*rateLimit\.perMs is required.*rateLimit\.per is not/,
   );
+  const inOrder = {
+    singleActiveConsumer: true,
+    concurrency: 1,
+    rateLimit: { ...rateLimit, key: String },
+  };
+  assert.throws(() => rig.consumer({ handle, ...inOrder }), /changes the order/);
   const store = { ...rig.store, records: undefined };
   await assert.rejects(
     rig.start({ handle, rateLimit }, { store }),

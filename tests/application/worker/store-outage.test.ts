@@ -15,7 +15,7 @@ describe("a store outage", () => {
       reasons: ["store: no route"],
       stopping: false,
       storeUp: false,
-      queues: [{ queue: rig.queue, consuming: true, state: "flowing" }],
+      queues: [{ queue: rig.queue, consuming: true, state: "flowing", heldKeys: 0 }],
     });
     assert.deepEqual([rig.fates(), rig.of("waiting").length], [[], 1]);
     rig.down.clear();

@@ -117,6 +117,12 @@ export class Crew {
     return this.members.filter((member) => member.alive);
   }
 
+  /** The living worker that began the latest run. */
+  get active() {
+    const latest = (member) => member.read().runs.at(-1)?.began ?? 0;
+    return this.living.toSorted((a, b) => latest(b) - latest(a))[0]!;
+  }
+
   /** Every run so far, of the living and the dead. */
   get runs() {
     return this.members.flatMap((member) => member.read().runs);

@@ -28,6 +28,7 @@ export const FLAWS = {
   "parks on the first failure": ({ broker }) => ({
     broker: onDelivery(broker, (delivery) => (delivery.copyTo = async () => delivery.reject())),
   }),
+  "keeps no order": () => ({ consumer: { orderBy: undefined, singleActiveConsumer: true } }),
   "leaks a timer with each subscription": ({ broker }) => ({
     broker: {
       ...broker,

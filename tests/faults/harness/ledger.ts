@@ -5,7 +5,7 @@ import assert from "node:assert/strict";
 import { isHealthy } from "./chore.ts";
 
 /** Counts what happened, and lists the ids of the events that break a promise. */
-export function audit({ traffic, runs, journal, parked, doomed = new Set() }) {
+export function audit({ traffic, runs, journal, parked, doomed = new Set(), isOrdered = false }) {
   const ledger = {
     events: traffic.confirmed.size,
     duplicates: traffic.duplicates,
@@ -19,7 +19,13 @@ export function audit({ traffic, runs, journal, parked, doomed = new Set() }) {
       ...(journal.transactional && { rolledBack: 0 }),
     },
     destroyed: { events: 0, markers: journal.markers.filter(({ lost }) => lost).length, framed: 0 },
-    broken: { lost: [], ranAfterDone: [], healthyParked: [], unexplained: [] } as any,
+    broken: {
+      lost: [],
+      ranAfterDone: [],
+      healthyParked: [],
+      unexplained: [],
+      ...(isOrdered && { outOfOrder: [] }),
+    } as any,
   };
   const runsOf = byEvent(runs, "began");
   const leasesOf = byEvent(journal.leases, "at");
@@ -50,7 +56,20 @@ export function audit({ traffic, runs, journal, parked, doomed = new Set() }) {
       else ledger.broken.unexplained.push(id);
     });
   }
+  if (isOrdered) ledger.broken.outOfOrder = outOfOrder(traffic, runsOf, markersOf);
   return ledger;
+}
+
+/** The events that started before the one ahead of them was marked done, or had run for the last time. */
+function outOfOrder({ chores }, runsOf, markersOf) {
+  const latest = new Map();
+  return Object.keys(chores).filter((id) => {
+    const ahead = latest.get(chores[id].key);
+    latest.set(chores[id].key, id);
+    const [first] = runsOf(id);
+    if (!first || ahead === undefined) return false;
+    return !(markersOf(ahead)[0]?.at <= first.began && runsOf(ahead).at(-1)?.began <= first.began);
+  });
 }
 
 /** Why `later` was allowed to run after `earlier`, or undefined if it was not. */

@@ -86,6 +86,7 @@ export class Stage {
     const store = { kind: storeKind, url: (this.storeProxy ?? this.stores[0]).url, ports };
     this.#producer = rabbitmq(urls);
     this.traffic = new Traffic(this.#producer, queue, seeded(`${this.#name}: traffic`));
+    this.traffic.keys = consumer.orderBy ? 1000 : 0;
     this.queues = new Queues(direct, queue, delaysOf(consumer));
     this.crew = new Crew({
       queue,
@@ -207,6 +208,14 @@ export class Stage {
   async #evidence() {
     const { traffic, doomed } = this;
     const parked = await this.queues.parked();
-    return { traffic, doomed, parked, runs: this.crew.runs, journal: await this.journal() };
+    const isOrdered = "orderBy" in this.#options.consumer;
+    return {
+      traffic,
+      doomed,
+      parked,
+      isOrdered,
+      runs: this.crew.runs,
+      journal: await this.journal(),
+    };
   }
 }

@@ -13,6 +13,8 @@ export class Traffic {
   readonly chores: any[] = [];
   readonly confirmed = new Set<string>();
   duplicates = 0;
+  /** If set, the mix is spread over this many keys, and none of it always throws. */
+  keys = 0;
   readonly #publisher;
   readonly #random;
   readonly #unconfirmed = new Set<Promise<void>>();
@@ -71,8 +73,9 @@ export class Traffic {
 
   #mixed() {
     const { below, chance } = this.#random;
-    const throws = chance(0.001) ? ALWAYS : chance(0.02) ? 1 : 0;
-    return { throws, ms: chance(0.02) ? below(300) : below(10), heeds: chance(0.5) };
+    const throws = chance(0.001) && !this.keys ? ALWAYS : chance(0.02) ? 1 : 0;
+    const key = this.keys ? `key ${below(this.keys)}` : undefined;
+    return { key, throws, ms: chance(0.02) ? below(300) : below(10), heeds: chance(0.5) };
   }
 
   #duplicate(id) {

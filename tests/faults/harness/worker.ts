@@ -60,7 +60,7 @@ const sound = {
   broker: rabbitmq(settings.rabbitmq),
   store: pool ? postgresStore(pool) : redisStore(client ?? server.url),
 };
-const { broker, store } = { ...sound, ...FLAWS[flaw]?.(sound) };
+const { broker, store, consumer } = { ...sound, ...FLAWS[flaw]?.(sound) };
 let health = () => ({ ready: false });
 
 function observe({ type, for: server, error, message, eventId, drained, state }: any) {
@@ -80,12 +80,19 @@ function observe({ type, for: server, error, message, eventId, drained, state }:
 // Settings are JSON, so `true` stands for the function that gives an event's key.
 const keyOf = ({ payload }) => payload.key;
 if (settings.consumer.rateLimit?.key) settings.consumer.rateLimit.key = keyOf;
+if (settings.consumer.orderBy) settings.consumer.orderBy = keyOf;
 
 const worker = await startWorker({
   broker,
   store,
   consumers: [
-    defineConsumer({ queue, event: choreEvent(queue, defineEvent), handle, ...settings.consumer }),
+    defineConsumer({
+      queue,
+      event: choreEvent(queue, defineEvent),
+      handle,
+      ...settings.consumer,
+      ...consumer,
+    }),
   ],
   observers: [observe],
   shutdownTimeoutMs,

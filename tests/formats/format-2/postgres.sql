@@ -78,6 +78,15 @@ DO $oncehop$ BEGIN
     DROP INDEX "format_2".outbox_due;
     CREATE INDEX outbox_due ON "format_2".outbox (namespace, due_at, position);
 
+    CREATE TABLE "format_2".members (
+      key   bytea NOT NULL,
+      name  bytea NOT NULL,
+      score bigint NOT NULL,
+      value bytea NOT NULL,
+      PRIMARY KEY (key, name)
+    );
+    CREATE INDEX members_order ON "format_2".members (key, score);
+
     -- The marker is written here, and exists for others only if the transaction commits.
     CREATE FUNCTION "format_2".claim_2(wanted bytea, lease_ms text, ttl_ms bigint, digits bigint)
     RETURNS text LANGUAGE plpgsql AS $claim$

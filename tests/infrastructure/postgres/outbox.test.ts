@@ -1,11 +1,12 @@
 import assert from "node:assert/strict";
 import { describe, test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
 import * as v from "valibot";
 import { createPublisher, declareTopology, defineEvent, logObserver } from "../../../src/index.ts";
 import { inTransaction, onPostgres } from "../../support/postgres.ts";
 import { range, withRig } from "../../support/rig.ts";
 import { needsPostgres } from "../../support/servers.ts";
-import { until } from "../../support/until.ts";
+import { gate, until } from "../../support/until.ts";
 
 const rowsOf = async ({ store }) =>
   (await store.pool.query(`SELECT * FROM ${store.schema}.outbox`)).rows;
@@ -76,6 +77,45 @@ describe("the outbox", needsPostgres, () => {
     await Promise.all(relays.map((relay) => relay.stop()));
     const ids = rig.broker.peek(rig.queue).map(({ messageId }) => messageId);
     assert.deepEqual([ids.length, new Set(ids).size], [1600, 1600]);
+  });
+
+  it("keeps the order of commits among several relays, though one hangs for good", async (rig) => {
+    await rig.store.ready();
+    const arrived: number[] = [];
+    const commit = (n) =>
+      inTransaction(rig, (outbox) =>
+        createPublisher(outbox, rig.event).publish({ n }, { id: `${n}` }),
+      );
+    const taken = gate();
+    const hanging = rig.store.startRelay({ publish: () => (taken.open(), gate().opened) });
+    await commit(0);
+    await taken.opened;
+    for (const ms of [0, 3, 20]) {
+      // Each connection delivers in order, and takes a time of its own.
+      rig.store.startRelay({
+        publish: ({ messageId }) => sleep(ms).then(() => arrived.push(Number(messageId))),
+      });
+    }
+    void hanging.stop();
+    for (let n = 1; n < 1200; n++) await commit(n);
+    await until("the outbox is empty", async () => (await rowsOf(rig)).length === 0);
+    assert.deepEqual([...new Set(arrived)], range(1200));
+  });
+
+  it("passes by a row that is not confirmed, and deletes it when it is", async (rig) => {
+    const [sent, confirmed] = [[] as string[], gate()];
+    const commit = (id) =>
+      inTransaction(rig, (outbox) => createPublisher(outbox, rig.event).publish({ n: 1 }, { id }));
+    await commit("stuck");
+    rig.store.startRelay({
+      publish: async ({ messageId }) => sent.push(messageId) === 1 && confirmed.opened,
+    });
+    await until("it is sent", () => sent.length === 1);
+    await commit("next");
+    await until("the next is sent", () => sent.length === 2);
+    confirmed.open();
+    await until("the outbox is empty", async () => (await rowsOf(rig)).length === 0);
+    assert.deepEqual(sent, ["stuck", "next"]);
   });
 
   it("keeps an unroutable row, says why, passes it by, and sends it once it can", async (rig) => {
