@@ -27,7 +27,8 @@ export async function runRound(
   const base = { ...servers.urls, queue: "bench", lines: 1, handler: "empty", variant } as const;
   const job: Job = { ...base, ...work.job, ...contender.job };
   const event = eventOf(job.queue, variant);
-  const consumer = defineConsumer({ queue: job.queue, event, handle() {} });
+  const singleActiveConsumer = variant === "order";
+  const consumer = defineConsumer({ queue: job.queue, event, singleActiveConsumer, handle() {} });
   const publisher = createPublisher(servers.broker, event);
   await servers.reset(consumer);
   if (job.filledSchema) await servers.fill(job.filledSchema);

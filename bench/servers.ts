@@ -131,9 +131,9 @@ export class Servers {
     assert.equal(await this.depth(queue), expected, `messages in ${queue}`);
   }
 
-  /** Markers and leases, and any record of a step. */
+  /** Markers and leases, and any record of a step: all but what a queue has once. */
   async redisKeys(): Promise<number> {
-    const records = await this.#redis.keys("idempotency:note:vhost:*");
+    const records = await this.#redis.keys("*\uFFFD*");
     return (await this.#redis.dbsize()) - records.length;
   }
 

@@ -40,6 +40,7 @@ export const TARGETS: Target[] = [
   target("defaults", ["BullMQ"], 2),
   target("defaults", TUNED, 2),
   ...Object.keys(FORMATS).map((of) => target("formats", ["envelope"], 0.9, { of })),
+  target("order", ["no order"], 0.8, { of: "orderBy" }),
   target("narrow", TUNED, 1.5),
   target("duplicates", TUNED, 1),
   target("varied", TUNED, 1),

@@ -72,6 +72,12 @@ export const WORKS: Record<string, Work> = {
       ),
     },
   },
+  order: {
+    title: "10,000 keys, default options",
+    supply: "backlog",
+    job: { count: 100_000, width: 0 },
+    contenders: { orderBy: { ...oncehop, variant: "order" }, "no order": oncehop },
+  },
   narrow: {
     title: "Backlog, prefetch 10",
     supply: "backlog",

@@ -1,4 +1,4 @@
-// Variants: none, "metrics", "skip" for no fingerprints, and the names in formats.ts.
+// Variants: none, "metrics", "skip" for no fingerprints, "order", and the names in formats.ts.
 
 import {
   defineConsumer,
@@ -50,6 +50,7 @@ const consumer = defineConsumer({
   event: eventOf(job.queue, job.variant),
   ...(job.width > 0 && { prefetch: job.width }),
   onConflict: job.variant === "skip" ? "skip" : undefined,
+  orderBy: job.variant === "order" ? ({ payload }) => payload.customer : undefined,
   retryDelaysMs: job.handler === "fails" ? [RETRY_DELAY_MS] : undefined,
   handle: handlers[job.handler] ?? handlers.plain!,
 });

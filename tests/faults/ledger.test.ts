@@ -46,6 +46,16 @@ for (const flaw of ["acks before the handler", "acks a busy event"]) {
 }
 
 scenario(
+  "a worker with the order taken out is caught",
+  { workers: 1, flaw: "keeps no order", short: true, consumer: { orderBy: true } },
+  async (stage) => {
+    await stage.traffic.send(1, { key: "a", throws: 1 });
+    const ids = await stage.traffic.send(1, { key: "a" });
+    assert.deepEqual(await breaches(stage), { ...NONE, outOfOrder: ids });
+  },
+);
+
+scenario(
   "a worker that runs a done event is caught",
   { workers: 1, flaw: "runs a done event" },
   async (stage) => {

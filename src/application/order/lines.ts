@@ -189,7 +189,8 @@ export class Lines {
     const hasRoom = rank <= this.#capacity && this.#kept.size < this.#capacity;
     if (hasRoom && (isUnbroken || firstInMs < SHORT_MS)) return void this.#kept.add(turn);
     // Each trip through a delay queue lets about `#capacity` events be sorted, and takes a second.
-    const paceMs = Math.max(line.paceMs, WAIT_MS / 2 / Math.max(this.#capacity, 1));
+    // An event that is back early costs a hop, and one that is late stops its line.
+    const paceMs = Math.max(line.paceMs / 4, WAIT_MS / 2 / Math.max(this.#capacity, 1));
     this.#leave(turn, { kind: "held", waitMs: firstInMs + rank * paceMs });
   }
 

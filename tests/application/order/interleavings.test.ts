@@ -114,6 +114,15 @@ const faults = fc.array(
 );
 const latencies = fc.array(fc.constantFrom(0, 1, 1, 8), { minLength: 1, maxLength: 7 });
 
+/** A worker that does not know that it was cut off is still busy when its successor gets another key. */
+const busy = { key: 0, afterMs: 0, takesMs: 700, fails: 0, isSentTwice: false };
+const halfOpen: any = [
+  [...Array(9).fill(busy), { ...busy, key: 1, afterMs: 400 }],
+  [{ kind: "cut", atMs: 50, ms: 6000 }],
+  [1],
+  undefined,
+];
+
 test("every key keeps its order, and every event is done, whatever the interleaving", async () => {
   const prefetches = fc.constantFrom(undefined, 1, 4);
   const property = fc.asyncProperty(
@@ -192,5 +201,6 @@ test("every key keeps its order, and every event is done, whatever the interleav
     seed: Number(process.env.SEED ?? 16),
     numRuns: Number(process.env.RUNS ?? 150),
     endOnFailure: true,
+    examples: [halfOpen],
   });
 });
