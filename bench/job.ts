@@ -33,3 +33,5 @@ export interface Measurement {
 export const RETRY_DELAY_MS = 600_000;
 
 export const OLD_ROWS = 10_000_000;
+
+export const BATCH_SIZE = 500;

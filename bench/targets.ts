@@ -58,6 +58,8 @@ export const TARGETS: Target[] = [
   target("postgres", ["inbox", "inbox at prefetch 256"], 1.25, {
     of: "oncehop with default options",
   }),
+  target("batches", ["inbox"], 8),
+  target("batches", ["batched inbox"], 1),
   target("postgres-filled", ["inbox"], 1.25),
   target("postgres-filled", ["oncehop with none"], 1),
   target("million", ["100,000"], 1, { of: "1,000,000" }),

@@ -1,5 +1,5 @@
 import { FORMATS } from "./formats.ts";
-import type { Job } from "./job.ts";
+import { BATCH_SIZE, type Job } from "./job.ts";
 
 export interface Contender {
   /** A file in contenders/. */
@@ -150,6 +150,16 @@ export const WORKS: Record<string, Work> = {
       inbox: amqplib("inbox"),
       "oncehop with default options": { ...oncehop, job: { width: 0 } },
       "inbox at prefetch 256": { ...amqplib("inbox"), job: { width: 256 } },
+    },
+  },
+  batches: {
+    title: "Postgres, one insert per 500 events",
+    supply: "backlog",
+    job: { count: 200_000, width: 0, handler: "insert" },
+    contenders: {
+      oncehop: { ...oncehop, variant: "batch" },
+      "batched inbox": { program: "batched-inbox", job: { width: 10 * BATCH_SIZE } },
+      inbox: { ...amqplib("inbox"), job: { count: 25_000, width: 32 } },
     },
   },
   "postgres-filled": {

@@ -36,6 +36,9 @@ export {
   type QueueOptions,
 } from "./application/consumer/consumer.ts";
 export {
+  type BatchContext,
+  type BatchHandlerOptions,
+  type BatchOptions,
   defineHandler,
   type Handler,
   type HandlerContext,

@@ -1,6 +1,7 @@
-// Variants: none, "metrics", "skip" for no fingerprints, "order", and the names in formats.ts.
+// Variants: none, "metrics", "skip" for no fingerprints, "order", "batch", and the names in formats.ts.
 
 import {
+  type BatchContext,
   defineConsumer,
   type HandlerContext,
   type IdempotencyStore,
@@ -12,7 +13,7 @@ import type { Transaction } from "../../src/infrastructure/postgres/index.ts";
 import { rabbitmq } from "../../src/infrastructure/rabbitmq/index.ts";
 import { redisStore } from "../../src/infrastructure/redis/index.ts";
 import { eventOf } from "../formats.ts";
-import { RETRY_DELAY_MS } from "../job.ts";
+import { BATCH_SIZE, RETRY_DELAY_MS } from "../job.ts";
 import type { Order } from "../order.ts";
 import { handle, job, report, settled, start } from "./meter.ts";
 
@@ -34,6 +35,11 @@ const handlers: Record<string, (event: ReceivedEvent<Order>, context: HandlerCon
     },
   };
 
+function handleBatch(events: ReceivedEvent<Order>[], { tx }: BatchContext): Promise<unknown> {
+  const ids = events.map(({ id, payload }) => (void handle(payload), id));
+  return (tx as Transaction).query("INSERT INTO ledger SELECT unnest($1::text[])", [ids]);
+}
+
 const observers: Observer[] = [
   ({ type }) => {
     if (type === "handled" || type === "duplicate" || type === "retried") settled();
@@ -52,7 +58,9 @@ const consumer = defineConsumer({
   onConflict: job.variant === "skip" ? "skip" : undefined,
   orderBy: job.variant === "order" ? ({ payload }) => payload.customer : undefined,
   retryDelaysMs: job.handler === "fails" ? [RETRY_DELAY_MS] : undefined,
-  handle: handlers[job.handler] ?? handlers.plain!,
+  ...(job.variant === "batch"
+    ? { batch: { size: BATCH_SIZE }, handleBatch }
+    : { handle: handlers[job.handler] ?? handlers.plain! }),
 });
 const broker = rabbitmq(job.rabbitmq);
 const store = await openStore();

@@ -20,6 +20,7 @@ export const HEADER = {
   unknown: "x-oncehop-unknown",
   notBefore: "x-oncehop-not-before",
   deferredMs: "x-oncehop-deferred-ms",
+  batchSize: "x-oncehop-batch-size",
   failingSince: "x-oncehop-failing-since",
   // On a parked copy.
   reason: "x-oncehop-reason",

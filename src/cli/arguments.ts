@@ -68,7 +68,7 @@ const SYNTAX = {
   ],
   release: [
     ["queue", "key"],
-    [...READING, "all", "dry-run"],
+    [...READING, "limit", "all", "dry-run"],
   ],
   forget: [
     ["queue", "id"],

@@ -29,7 +29,7 @@ Options:
   --config <module>        a module that exports broker, store and consumers. Default: the
                            worker's settings (RABBITMQ_URL, REDIS_URL...), also from .env
   --json                   one line of JSON instead of text
-  --limit <n>              list, show, explain: scan at most n messages (default 10000)
+  --limit <n>              list, show, explain, release: scan at most n (default 10000)
   --dry-run                replay, discard, release, both forgets: only say what would happen
   --rate <n>               replay: at most n messages a second
   --yes                    discard: do not ask

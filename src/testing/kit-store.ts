@@ -34,6 +34,7 @@ export class KitStore {
       ...this.shared,
       keepsFingerprints: store.keepsFingerprints,
       claim: (ticket) => pace.track("claim", store.claim(ticket)),
+      claimAll: store.claimAll && ((...args) => pace.track("claim", store.claimAll!(...args))),
       renew: (ticket) => pace.track("other", store.renew(ticket)),
       complete: (...args) => pace.track("other", store.complete(...args)),
       release: (ticket) => pace.track("other", store.release(ticket)),

@@ -68,6 +68,12 @@ class Trial {
     return state;
   }
 
+  /** Has the ticket released at the end. */
+  keep(ticket: Ticket): Ticket {
+    this.#held.add(ticket);
+    return ticket;
+  }
+
   /** Claims an event that must be free. */
   async hold(leaseMs = LONG_MS, key = this.key): Promise<Ticket> {
     const ticket = this.ticket(leaseMs, key);
@@ -215,6 +221,42 @@ const RULES: Record<string, (trial: Trial) => Promise<void>> = {
     const keys = ODD_KEYS.map((odd) => `${t.key}:${odd}`);
     for (const key of keys) await t.store.complete(await t.hold(LONG_MS, key), LONG_MS);
     for (const key of keys) assert.equal(await t.look(key), "done");
+  },
+
+  async "claimAll, if the store has it, answers for each event, and completes or releases all that it got"(
+    t,
+  ) {
+    const { store } = t;
+    if (!store.claimAll) return;
+    const events = ODD_KEYS.map((odd, n) => ({
+      key: `${t.key}:${odd}`,
+      fingerprint: `1000000001000000${10 + n}`,
+    }));
+    const [done, busy, expired] = events.map(({ key }) => key) as [string, string, string];
+    await store.complete(await t.hold(LONG_MS, done), LONG_MS);
+    await store.complete(await t.hold(LONG_MS, expired), 1);
+    await eventually("a marker expires", async () => (await t.look(expired)) === "claimed");
+    const single = await t.hold(LONG_MS, busy);
+    const statesOf = async (ticket: Ticket): Promise<string[]> =>
+      (await store.claimAll!(t.keep(ticket), events)).map(({ state }) => state);
+    const restAre = (state: string): string[] => [
+      "done",
+      "busy",
+      ...events.slice(2).map(() => state),
+    ];
+
+    const [released, completed] = [t.ticket(), t.ticket()];
+    for (let i = 0; i < 2; i++) assert.deepEqual(await statesOf(released), restAre("claimed"));
+    assert.deepEqual(await statesOf(t.ticket()), restAre("busy"));
+    await store.release(released);
+    assert.deepEqual(await statesOf(completed), restAre("claimed"));
+    assert.equal(await store.complete(completed, LONG_MS), "done");
+    assert.deepEqual(await statesOf(t.ticket()), restAre("done"));
+    await store.release(single);
+    assert.deepEqual(await store.claim(t.ticket(LONG_MS, expired)), {
+      state: "done",
+      fingerprint: events[2]!.fingerprint,
+    });
   },
 
   async "a note is kept by key and name, replaced and deleted"({ store: { notes }, key }) {

@@ -71,8 +71,22 @@ withConfig("a parked event with 100 behind it", (it) => {
     );
   });
 
+  it("that has run from another copy still releases them when it is discarded", async (rig, run) => {
+    const { runs, bug, allDone } = await blocked(rig);
+    bug.isThere = false;
+    await publishEach(rig, [0]);
+    await allDone(2);
+    assert.equal(
+      (await run(["parked", "discard", rig.queue, "--id", "e0", "--yes"])).released,
+      100,
+    );
+    await allDone(102);
+    assert.equal(firstDisorder(runs), undefined);
+  });
+
   it("that is lost is skipped by release, and with --all so are the others", async (rig, run) => {
     const { done, allDone } = await blocked(rig);
+    await assert.rejects(run(["release", rig.queue, "0"]), /"e0" is not lost but parked/);
     await rig.parked(101);
     await publishEach(rig, [101]);
     await rig.seen("parked", 102);

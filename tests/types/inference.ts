@@ -60,6 +60,16 @@ defineConsumer({
     }),
   ],
 });
+defineConsumer({
+  queue: "q",
+  event: WithZod,
+  batch: { size: 500 },
+  rateLimit: { max: 1, perMs: 1, key: ({ payload }) => payload.n },
+  handleBatch: ([first], { of }) => [of(first!).attempt, typeOf(first!.payload).is<Output>(true)],
+});
+defineConsumer({ queue: "q", event: WithZod, orderBy: ({ payload }) => payload.n, handle() {} });
+// @ts-expect-error One event at a time or batches, not both.
+defineHandler({ event: WithZod, handle() {}, handleBatch() {} });
 // @ts-expect-error A handler cannot ask for another payload.
 defineConsumer({ queue: "q", event: WithZod, handle: (event: { payload: Input }) => event });
 // @ts-expect-error A key is text.

@@ -13,7 +13,7 @@ import { doneTtlMsOption, leaseMsOption } from "../guard/guard-options.ts";
 import * as option from "../options.ts";
 import type { Exchange } from "../ports/broker.ts";
 import { findContradiction } from "./contradictions.ts";
-import { type Handler, type HandlerOptions, parseHandler } from "./handler.ts";
+import { type AnyHandler, type Handler, parseHandler } from "./handler.ts";
 import { DEFAULT_DELAYS_MS, WAIT_MS } from "./topology.ts";
 
 /** How a queue is declared and consumed. */
@@ -90,7 +90,7 @@ export type ConsumerOptions<Payload, Tx = unknown> = QueueOptions &
   FlowOptions<Payload> &
   OrderOptions<Payload> &
   (
-    | (HandlerOptions<Payload, Tx> & { handlers?: never })
+    | (AnyHandler<Payload, Tx> & { handlers?: never })
     | {
         /** Chosen by the AMQP `type`, or else by the routing key. Made by `defineHandler`. */
         handlers: readonly Handler<Tx>[];
@@ -107,6 +107,8 @@ export interface Consumer<Tx = unknown>
     Readonly<OrderOptions> {
   readonly exchangeBindings: readonly { from: Exchange; to: Exchange; key: string }[];
   readonly handlers: readonly Handler<Tx>[];
+  /** The largest batch that one of its handlers takes, or 1. */
+  readonly batchSize: number;
   readonly rateLimit?: RateLimitOptions | undefined;
   readonly breaker?: Required<BreakerOptions> | undefined;
 }
@@ -115,6 +117,8 @@ const consumerOptions = option.optionsOf({
   queue: option.name,
   event: v.optional(v.unknown()),
   handle: v.optional(v.unknown()),
+  handleBatch: v.optional(v.unknown()),
+  batch: v.optional(v.unknown()),
   key: v.optional(v.unknown()),
   bindings: v.optional(v.unknown()),
   handlers: v.optional(option.listOf(option.objectWith<Handler>("bindings", "a defineHandler()"))),
@@ -162,25 +166,45 @@ export function defineConsumer<Tx = unknown, Payload = unknown>(
 /** Checks each option by itself, and fills in the defaults. */
 export function parseConsumer(options: QueueOptions & { handlers?: unknown }): Consumer {
   const parsed = option.parseOptions("defineConsumer", consumerOptions, options);
-  const { event, handle, key, bindings, handlers, ...queueOptions } = parsed;
+  const {
+    event,
+    handle,
+    handleBatch,
+    batch,
+    key,
+    bindings,
+    handlers: given,
+    ...queueOptions
+  } = parsed;
   const where = `defineConsumer ${quote(parsed.queue)}`;
-  if (handlers && (event ?? handle ?? key ?? bindings) !== undefined) {
-    throw option.invalidOptions(where, "with handlers, event, handle, key and bindings go in each");
+  if (given && (event ?? handle ?? handleBatch ?? batch ?? key ?? bindings) !== undefined) {
+    throw option.invalidOptions(
+      where,
+      "with handlers, event, handle, batch, key and bindings go in each",
+    );
   }
+  const handlers = given ?? [
+    parseHandler(where, { event, handle, handleBatch, batch, key, bindings }),
+  ];
+  const batchSize = Math.max(1, ...handlers.map((each) => each.batch?.size ?? 1));
   return {
     ...queueOptions,
+    batchSize,
     singleActiveConsumer: parsed.singleActiveConsumer ?? parsed.orderBy !== undefined,
     prefetch: parsed.prefetch ?? (parsed.orderBy && ORDERED_PREFETCH),
-    concurrency: parsed.concurrency ?? parsed.prefetch ?? 10,
+    concurrency:
+      parsed.concurrency ?? (parsed.prefetch ? Math.ceil(parsed.prefetch / batchSize) : 10),
     retryQueuePrefix: parsed.retryQueuePrefix ?? `${parsed.queue}.retry`,
-    handlers: handlers ?? [parseHandler(where, { event, handle, key, bindings })],
+    handlers,
   };
 }
 
 /** Whether the consumer promises order: by key, or by taking one message at a time from the whole queue. */
 export function keepsOrder(consumer: Consumer): boolean {
-  const { orderBy, singleActiveConsumer, prefetch, concurrency } = consumer;
-  return orderBy !== undefined || (singleActiveConsumer && (prefetch ?? concurrency) === 1);
+  const { orderBy, singleActiveConsumer, prefetch, concurrency, batchSize } = consumer;
+  return (
+    orderBy !== undefined || (singleActiveConsumer && (prefetch ?? concurrency * batchSize) === 1)
+  );
 }
 
 /**

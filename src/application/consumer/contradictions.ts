@@ -28,10 +28,24 @@ const OPTION_NAMES = {
 export function findContradiction(consumer: Options): string | undefined {
   if (consumer.handlers.length === 0) return "handlers is empty";
   return (
+    findBatchContradiction(consumer) ??
     findOrderContradiction(consumer) ??
     findQueueContradiction(consumer, OPTION_NAMES) ??
     findRoutingContradiction(consumer)
   );
+}
+
+function findBatchContradiction(consumer: Options): string | undefined {
+  const { handlers, orderBy, prefetch = Infinity, timeoutMs, consumerTimeoutMs } = consumer;
+  for (const { size, waitMs } of handlers.flatMap(({ batch }) => batch ?? [])) {
+    if (orderBy) return "orderBy cannot be combined with handleBatch; use one of them";
+    if (prefetch < size)
+      return `prefetch (${prefetch}) is too small for a batch of ${size}; raise it or leave it out`;
+    if (waitMs > (consumerTimeoutMs - timeoutMs) / 4 && timeoutMs < consumerTimeoutMs) {
+      return `batch.waitMs (${waitMs}) must be at most a quarter of what timeoutMs leaves of consumerTimeoutMs, or the broker could take the batch back`;
+    }
+  }
+  return undefined;
 }
 
 function findOrderContradiction(consumer: Options): string | undefined {

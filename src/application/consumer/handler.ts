@@ -62,8 +62,47 @@ export interface HandlerOptions<Payload, Tx = unknown> {
   bindings?: readonly string[];
 }
 
+/** What `handleBatch` is told about its run. `tx` and `signal` are those of the whole batch. */
+export interface BatchContext<Tx = unknown>
+  extends GuardContext<Tx>, Pick<HandlerContext, "queue" | "now"> {
+  /** One event's own context, with its attempt, headers, `step` and `publish`. */
+  readonly of: (event: ReceivedEvent<unknown>) => HandlerContext<Tx>;
+  /** Fails one event as if its handler had thrown `error`. With `tx`, the others then run again. */
+  readonly fail: (event: ReceivedEvent<unknown>, error: unknown) => void;
+}
+
+/** How events are gathered for `handleBatch`. */
+export interface BatchOptions {
+  /** Most events in one call, up to 10000. Default: 100. */
+  size?: number;
+  /** How long a batch that is not full waits for more, from its first event. Default: 50. */
+  waitMs?: number;
+}
+
+/** One kind of event, and what to do with several of it at once. */
+export interface BatchHandlerOptions<Payload, Tx = unknown> extends Omit<
+  HandlerOptions<Payload, Tx>,
+  "handle"
+> {
+  /** Return to mark each event done. If it throws, the batch is halved until the culprit is alone. */
+  handleBatch: (events: ReceivedEvent<Payload>[], context: BatchContext<Tx>) => unknown;
+  /** Default: up to 100 events, gathered for up to 50 ms. */
+  batch?: BatchOptions;
+}
+
+/** A handler for one event at a time, or for batches. */
+export type AnyHandler<Payload, Tx> =
+  | (HandlerOptions<Payload, Tx> & { handleBatch?: never; batch?: never })
+  | (BatchHandlerOptions<Payload, Tx> & { handle?: never });
+
 /** One entry of a consumer's `handlers`. Made by {@link defineHandler}. */
-export type Handler<Tx = unknown> = Readonly<HandlerOptions<unknown, Tx>>;
+export type Handler<Tx = unknown> = Readonly<
+  Omit<HandlerOptions<unknown, Tx>, "handle"> & {
+    handle?: HandlerOptions<unknown, Tx>["handle"];
+    handleBatch?: BatchHandlerOptions<unknown, Tx>["handleBatch"];
+    batch?: Required<BatchOptions> | undefined;
+  }
+>;
 
 export function bindingsOf({ bindings, event }: Handler<never>): readonly string[] {
   return bindings ?? [event.routingKey];
@@ -71,20 +110,32 @@ export function bindingsOf({ bindings, event }: Handler<never>): readonly string
 
 const handlerOptions = option.optionsOf({
   event: eventOption,
-  handle: option.callback<Handler["handle"]>(),
+  handle: v.optional(option.callback<Handler["handle"]>()),
+  handleBatch: v.optional(option.callback<Handler["handleBatch"]>()),
+  batch: v.optional(
+    option.optionsOf({
+      size: v.optional(option.wholeNumber(1, 10_000)),
+      waitMs: v.optional(option.wholeNumber(0)),
+    }),
+  ),
   key: v.optional(option.callback<Handler["key"]>()),
   bindings: v.optional(option.listOf(option.shortText)),
 });
 
 /** Pairs an event with its typed handler, for a queue that carries several kinds of event. */
 export function defineHandler<Tx = unknown, Payload = unknown>(
-  options: HandlerOptions<Payload, Tx>,
+  options: AnyHandler<Payload, Tx>,
 ): Handler<Tx> {
   return parseHandler("defineHandler", options);
 }
 
 export function parseHandler(where: string, options: unknown): Handler {
-  const { event, handle, key, bindings } = option.parseOptions(where, handlerOptions, options);
+  const { batch, ...handler } = option.parseOptions(where, handlerOptions, options);
+  const { event, handle, handleBatch, bindings } = handler;
+  if (!handle && !handleBatch)
+    throw option.invalidOptions(where, "handle must be a function, unless there is a handleBatch");
+  if (handle && (handleBatch ?? batch))
+    throw option.invalidOptions(where, "give either handle, or handleBatch and its batch");
   if (bindings && !event.exchange) {
     throw option.invalidOptions(where, "bindings need an exchange; set one in defineEvent");
   }
@@ -93,5 +144,6 @@ export function parseHandler(where: string, options: unknown): Handler {
     const fault = `the binding "${wildcard}" has a wildcard, which only a topic exchange reads`;
     throw option.invalidOptions(where, fault);
   }
-  return { event, handle, key, bindings };
+  const { size = 100, waitMs = 50 } = batch ?? {};
+  return { ...handler, bindings, batch: handleBatch && { size, waitMs } };
 }

@@ -11,11 +11,17 @@ import { stableId } from "./stable-id.ts";
 import { decodeResult, encodeResult, type Stored } from "./step-result.ts";
 import { Unawaited } from "./unawaited.ts";
 
-/** The steps of one run. Each is recorded in the store, so that a later run skips it. */
+interface Identity {
+  readonly storeKey: string;
+  readonly fingerprint: string | undefined;
+}
+
+/** The steps of one event in one run. Each is recorded in the store, so that a later run skips it. */
 export class Steps {
   /** Set once a record turns out to be another event's. It decides the run, even if it is caught. */
   conflict: OncehopError | undefined;
   readonly #lease: Lease;
+  readonly #event: Identity;
   readonly #notes: Notes;
   readonly #run: Pick<Guarded<void>, "insist">;
   readonly #ttlMs: number;
@@ -24,8 +30,15 @@ export class Steps {
   readonly #running = new Set<Promise<unknown>>();
   readonly #unawaited = new Unawaited();
 
-  constructor(lease: Lease, notes: Notes, run: Pick<Guarded<void>, "insist">, ttlMs: number) {
+  constructor(
+    lease: Lease,
+    event: Identity,
+    notes: Notes,
+    run: Pick<Guarded<void>, "insist">,
+    ttlMs: number,
+  ) {
     this.#lease = lease;
+    this.#event = event;
     this.#notes = notes;
     this.#run = run;
     this.#ttlMs = ttlMs;
@@ -53,7 +66,7 @@ export class Steps {
 
   /** For when the event is done. Records that this misses expire by themselves. */
   forget(): Promise<void> {
-    return this.#notes.delete(this.#lease.key, [...this.#started]).catch(ignore);
+    return this.#notes.delete(this.#event.storeKey, [...this.#started]).catch(ignore);
   }
 
   /** Gives the name of the step's note. */
@@ -74,23 +87,24 @@ export class Steps {
   async #recallOrRun<T>(name: string, work: (key: string) => unknown): Promise<Stored<T>> {
     const note = this.#begin(name);
     const lease = this.#lease;
+    const { storeKey, fingerprint } = this.#event;
     const look = async (): Promise<[string?, void?]> =>
-      lease.check() ? Promise.all([this.#notes.get(lease.key, note), lease.verify()]) : [];
+      lease.check() ? Promise.all([this.#notes.get(storeKey, note), lease.verify()]) : [];
 
     lease.throwIfAborted();
     const [recorded] = await this.#run.insist(look);
     lease.throwIfAborted();
     const record = recorded === undefined ? undefined : decodeResult<T>(recorded);
-    if (areInConflict(record?.fingerprint, lease.fingerprint)) {
+    if (areInConflict(record?.fingerprint, fingerprint)) {
       this.conflict ??= conflictError(`has recorded the step ${quote(name)}`);
     }
     if (this.conflict) throw this.conflict;
     if (record) return record.value;
 
-    const value = await runInsideStep(lease, name, () => work(stableId("step", lease.key, name)));
-    const text = encodeResult(name, value, lease.fingerprint);
+    const value = await runInsideStep(lease, name, () => work(stableId("step", storeKey, name)));
+    const text = encodeResult(name, value, fingerprint);
     // Recorded even if the lease is gone by now: the effect has happened.
-    await this.#run.insist(() => this.#notes.set(lease.key, note, text, this.#ttlMs));
+    await this.#run.insist(() => this.#notes.set(storeKey, note, text, this.#ttlMs));
     return decodeResult<T>(text).value;
   }
 }

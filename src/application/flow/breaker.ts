@@ -2,8 +2,8 @@ import { describeError } from "../error-text.ts";
 import { hasCode } from "../errors.ts";
 import { MAX_DEFERRED_MS } from "../retry-later.ts";
 import type { Outcome } from "../worker/fate.ts";
-import type { Job } from "../worker/read.ts";
 import type { ConsumerRuntime } from "../worker/runtime.ts";
+import type { Call } from "../worker/task.ts";
 import type { BreakerOptions } from "./flow-options.ts";
 
 /** The first probe comes this many times sooner than `probeMs`, and each failure doubles the wait. */
@@ -18,7 +18,7 @@ export class Breaker {
   /** The events that have failed since the last success. */
   readonly #failed = new Set<string>();
   #succeededAt = -Infinity;
-  #probe: Job | undefined;
+  #probe: Call | undefined;
 
   constructor(options: Required<BreakerOptions>, runtime: ConsumerRuntime) {
     this.#options = options;
@@ -31,12 +31,12 @@ export class Breaker {
     return this.#probe || this.#runtime.clock.now() < this.open.probeAt ? 0 : 1;
   }
 
-  onStart(job: Job): void {
+  onStart(job: Call): void {
     if (this.open) this.#probe = job;
   }
 
   /** Learns from a run. While it is open, a failure becomes an outcome that spends no attempt. */
-  judge(job: Job, outcome: Outcome): Outcome {
+  judge(job: Call, outcome: Outcome): Outcome {
     const { clock } = this.#runtime;
     if (job === this.#probe) this.#endProbe();
     if (outcome.kind === "succeeded") {
@@ -46,15 +46,19 @@ export class Breaker {
     }
     if (outcome.kind !== "failed" || !this.#counts(outcome.error)) return outcome;
 
-    const { history, storeKey } = job;
+    const jobs = job.batch?.jobs ?? [job];
     // An event that was failing already when another succeeded says nothing about an outage.
-    const wasFailing =
-      history.failingSince !== undefined && history.failingSince <= this.#succeededAt;
-    history.failingSince ??= clock.epochMs();
-    if (!this.open && !wasFailing && this.#failed.add(storeKey).size >= this.#options.failures) {
+    const wasFailing = jobs.every(
+      ({ history }) => (history.failingSince ?? Infinity) <= this.#succeededAt,
+    );
+    let since = 0;
+    for (const { history } of jobs)
+      since = Math.max(since, (history.failingSince ??= clock.epochMs()));
+    // A batch and its first half are different calls.
+    const name = `${jobs.length} ${job.storeKey}`;
+    if (!this.open && !wasFailing && this.#failed.add(name).size >= this.#options.failures)
       this.#open(outcome.error);
-    }
-    const isSpared = this.open && clock.epochMs() - history.failingSince < MAX_DEFERRED_MS;
+    const isSpared = this.open && clock.epochMs() - since < MAX_DEFERRED_MS;
     return isSpared ? { ...outcome, kind: "spared" } : outcome;
   }
 

@@ -5,9 +5,8 @@ import { type Alarm, within } from "../ports/clock.ts";
 import type { FlowState } from "../ports/observer.ts";
 import { MAX_DEFERRED_MS, type RetryLater } from "../retry-later.ts";
 import { ABANDONED, type Outcome, REFUSED } from "../worker/fate.ts";
-import type { Job } from "../worker/read.ts";
 import type { ConsumerRuntime } from "../worker/runtime.ts";
-import type { Executor, FreeSlot, Task } from "../worker/task.ts";
+import type { Call, Executor, FreeSlot, Task } from "../worker/task.ts";
 import { Breaker } from "./breaker.ts";
 import { QueueWatch } from "./queue-record.ts";
 import { RateLimit } from "./rate-limit.ts";
@@ -52,13 +51,13 @@ export class Flow {
   }
 
   /** An executor that refuses what may not start now, and learns from what `runner` runs. */
-  gate(runner: Executor<Job>): Executor<Job> {
+  gate(runner: Executor<Call>): Executor<Call> {
     const refuse = (lease: Lease, freeSlot: FreeSlot, outcome = REFUSED): Promise<Outcome> => {
       const releasing = lease.release();
       freeSlot();
       return releasing.then(() => outcome);
     };
-    const execute: Executor<Job>["execute"] = (job, lease, freeSlot) => {
+    const execute: Executor<Call>["execute"] = (job, lease, freeSlot) => {
       const isOpen = !this.#isShut && this.#breaker?.room !== 0 && (this.#tenure?.check() ?? true);
       const mayStart = isOpen && (this.#limit?.take(job) ?? true);
       if (mayStart === false) return refuse(lease, freeSlot);
@@ -111,8 +110,9 @@ export class Flow {
     if (scope === "queue") this.queue.retryLater(Math.min(ms, MAX_DEFERRED_MS));
   }
 
-  #learn(job: Job, outcome: Outcome): Outcome {
+  #learn(job: Call, outcome: Outcome): Outcome {
     if (outcome.kind === "failed") this.heed(outcome.error);
+    if (outcome.failures) for (const error of outcome.failures.values()) this.heed(error);
     if (!this.#breaker) return outcome;
     const judged = this.#breaker.judge(job, outcome);
     if (this.#breaker.open || this.queue.own === "breaker-open") this.#refresh();

@@ -23,12 +23,17 @@ export type ClaimState = Claim["state"] | "conflict";
 const processToken = crypto.randomUUID().replaceAll("-", "").slice(-16);
 let leasesMade = 0;
 
+export type LeaseStore<Tx = unknown> = Pick<
+  IdempotencyStore<Tx>,
+  "claim" | "renew" | "complete" | "release"
+>;
+
 /** What the leases of one consumer or guard have in common. */
 export interface LeaseTerms<Tx = unknown> extends Pick<
   Ticket,
   "leaseMs" | "consumer" | "impatient"
 > {
-  readonly store: IdempotencyStore<Tx>;
+  readonly store: LeaseStore<Tx>;
   readonly clock: Clock;
   readonly doneTtlMs: number;
 }
@@ -52,7 +57,7 @@ export class Lease<Tx = unknown> implements Ticket, GuardContext<Tx> {
   wasBlocked = false;
   watcher: { onLeaseLost(): void } | undefined;
 
-  readonly #store: IdempotencyStore<Tx>;
+  readonly #store: LeaseStore<Tx>;
   readonly #clock: Clock;
   #controller: AbortController | undefined;
   #alarm: Alarm | undefined;

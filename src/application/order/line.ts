@@ -24,6 +24,9 @@ export class Line<Turn> {
   /** While it is held: when an event last had its turn, in Unix ms, and how long each takes. */
   movedAt = 0;
   paceMs = 0;
+  /** When `first` first left unfinished, and how long those behind it should stay away at least. */
+  failingSince: number | undefined;
+  backoffMs = 0;
   #last: Place<Turn> | undefined;
   #lastStored: Place<Turn> | undefined;
   /** The first place that has no delivery in the window. */
@@ -82,6 +85,8 @@ export class Line<Turn> {
     if (place === this.#last) this.#last = undefined;
     this.#gap = this.first = place.next;
     this.isParked = false;
+    this.failingSince = undefined;
+    this.backoffMs = 0;
     while (this.#gap && this.#gap.turns.length > 0) this.#gap = this.#gap.next;
   }
 

@@ -29,6 +29,7 @@ export interface Turn {
 const WAITING_SHARE = 3 / 4;
 /** A wait up to this long is short. It covers a trip through the shortest delay queue. */
 const SHORT_MS = 2500;
+const LONGEST_GUESS_MS = 60_000;
 const REVIEW_EVERY_MS = 500;
 /** A first event is overdue once a message that was due this much later than it has come. */
 const OVERDUE_MS = 60_000;
@@ -54,7 +55,7 @@ export class Lines {
     const { consumer, clock } = (this.#runtime = runtime);
     this.#tenure = tenure;
     this.#capacity = Math.floor(consumer.prefetch! * WAITING_SHARE);
-    this.#allDueAt = clock.epochMs() + delaysOf(consumer).at(-1)!;
+    this.#allDueAt = holds.size > 0 ? clock.epochMs() + delaysOf(consumer).at(-1)! : 0;
     for (const [key, events] of holds) {
       const line = new Line<Turn>(key);
       for (const { event, dueAt, member } of events) {
@@ -74,7 +75,8 @@ export class Lines {
   }
 
   /** Puts a delivery at its event's place, or at the end of its key's line. */
-  join(key: string, event: string, history: History): Turn {
+  join(history: History): Turn {
+    const { key, event } = history.order!;
     let line = this.#lines.get(key);
     if (!line) this.#lines.set(key, (line = new Line(key)));
     const place = line.find(event) ?? line.append(event);
@@ -103,9 +105,7 @@ export class Lines {
       line.leave(place, turn);
       return this.#finish(line);
     }
-    const waitMs = "delayMs" in fate ? ("askedMs" in fate && fate.askedMs) || fate.delayMs : 0;
-    const isBlocked = fate.type === "parked" && line.current !== turn;
-    place.dueAt = isBlocked ? undefined : this.#runtime.clock.epochMs() + waitMs;
+    this.#expectBack(turn, fate);
     if (line.current === turn) {
       this.#store(line, place);
       this.#note(line, place);
@@ -116,6 +116,8 @@ export class Lines {
   /** Lets the line react to a first event that has left unfinished. */
   afterSettling(turn: Turn, fate: Fate): void {
     const { line, place } = turn;
+    // Again, since the store or the broker may have held the copy up.
+    this.#expectBack(turn, fate);
     if (line.current !== turn) return;
     line.leave(place, turn);
     const isBack = fate.type === "retried" || fate.type === "postponed";
@@ -129,6 +131,17 @@ export class Lines {
     this.#isClosed = true;
     this.#alarm?.cancel();
     for (const turn of this.#waiting) this.#endWait(turn, ABANDONED);
+  }
+
+  #expectBack({ line, place }: Turn, fate: Fate): void {
+    if (fate.type !== "retried" && fate.type !== "postponed") return void (place.dueAt = undefined);
+    const now = this.#runtime.clock.epochMs();
+    const waitMs = (fate.type === "postponed" && fate.askedMs) || fate.delayMs;
+    place.dueAt = now + waitMs;
+    if (line.current?.place !== place) return;
+    // After many short waits, the next is unlikely to be the last.
+    const backoffMs = Math.min((now - (line.failingSince ??= now)) / 4, LONGEST_GUESS_MS);
+    line.backoffMs = backoffMs > waitMs ? backoffMs : 0;
   }
 
   #proceed(line: Line<Turn>): void {
@@ -162,6 +175,8 @@ export class Lines {
   #onParked(line: Line<Turn>): void {
     if (this.#runtime.consumer.onParked === "continue") return void this.#finish(line);
     line.isParked = true;
+    // It tells this parking from an earlier one, which an operator may be undoing.
+    line.first!.dueAt = this.#runtime.clock.epochMs();
     this.#note(line, line.first!);
     void this.#tenure.write();
   }
@@ -195,15 +210,18 @@ export class Lines {
   }
 
   /** A guess at when the first event will be done. One that is late may well be as late again. */
-  #firstInMs({ first, current, movedAt }: Line<Turn>): number {
+  #firstInMs({ first, current, movedAt, backoffMs }: Line<Turn>): number {
     const inMs =
       Math.max(current ? 0 : (first!.dueAt ?? 0), movedAt) - this.#runtime.clock.epochMs();
-    return inMs >= 0 ? inMs : Math.min(-inMs, current ? 60_000 : 10_000);
+    return Math.max(
+      backoffMs,
+      inMs >= 0 ? inMs : Math.min(-inMs, LONGEST_GUESS_MS / (current ? 1 : 6)),
+    );
   }
 
   /** The queue is first in, first out, so a message that was due at `drainedTo` came after all before it. */
   #isOverdue({ first, current, isParked, movedAt }: Line<Turn>, drainedTo: number): boolean {
-    const dueAt = first!.dueAt ?? Math.max(movedAt, this.#allDueAt);
+    const dueAt = Math.max(first!.dueAt ?? movedAt, this.#allDueAt);
     return !current && !isParked && drainedTo > dueAt + OVERDUE_MS;
   }
 

@@ -1,20 +1,16 @@
 import { patienceOf } from "../consumer/consumer.ts";
-import { WAIT_MS } from "../consumer/topology.ts";
-import { hasCode, ignore, OncehopError } from "../errors.ts";
+import { ignore, OncehopError } from "../errors.ts";
 import { andThen } from "../events/read-event.ts";
 import type { Flow } from "../flow/flow.ts";
-import { type Alarm, manyWaiters, sleep, within } from "../ports/clock.ts";
+import { type Alarm, manyWaiters, within } from "../ports/clock.ts";
 import type { Fate } from "../ports/observer.ts";
-import { MAX_DEFERRED_MS, type RetryLater } from "../retry-later.ts";
 import { ABANDONED, type Outcome } from "../worker/fate.ts";
-import type { Arrival, Job } from "../worker/read.ts";
+import type { Arrival } from "../worker/read.ts";
 import type { ConsumerRuntime } from "../worker/runtime.ts";
 import { holdSetOf, readHolds } from "./holds.ts";
 import { Lines, type Turn } from "./lines.ts";
+import type { Found, Read, ReadingInPlace } from "./reading-in-place.ts";
 import { Tenure } from "./tenure.ts";
-
-type Found = Job | Outcome;
-type Read = (arrival: Arrival) => Found | Promise<Found>;
 
 /** One delivery, from its arrival until it is settled. */
 export interface Ticket {
@@ -26,14 +22,11 @@ export interface Ticket {
   turn: Turn | undefined;
 }
 
-/** What outlasts a subscription: since when each message has been asking to be read later. */
-export type Unread = Map<string, number>;
-
 /** Keeps the order of each key among the deliveries of one subscription, from its first to its end. */
 export class Order {
   readonly #runtime: ConsumerRuntime;
   readonly #flow: Flow;
-  readonly #unread: Unread;
+  readonly #inPlace: ReadingInPlace;
   readonly #onBroken: (reason: Error) => void;
   readonly #tenure: Tenure;
   readonly #loading: Promise<unknown>;
@@ -51,12 +44,12 @@ export class Order {
   constructor(
     runtime: ConsumerRuntime,
     flow: Flow,
-    unread: Unread,
+    inPlace: ReadingInPlace,
     onBroken: (reason: Error) => void,
   ) {
     const { store, consumer, clock, storeWatch, deadline } = (this.#runtime = runtime);
     this.#flow = flow;
-    this.#unread = unread;
+    this.#inPlace = inPlace;
     this.#onBroken = onBroken;
     const holdSet = holdSetOf(store, consumer.queue);
     const patience = AbortSignal.any([deadline, this.#closing.signal]);
@@ -137,76 +130,36 @@ export class Order {
 
     // A copy names its place, so it is read only when its turn has come.
     const { arrival } = ticket;
-    const { order } = arrival.history;
-    if (order && lines.has(order.key, order.event)) {
-      const turn = (ticket.turn = lines.join(order.key, order.event, arrival.history));
-      this.#sort(ticket);
-      return andThen(lines.wait(turn), (outcome) => outcome ?? read(arrival));
+    const { history } = arrival;
+    if (history.order && lines.has(history.order.key, history.order.event)) {
+      return andThen(this.#join(ticket), (outcome) => outcome ?? read(arrival));
     }
-    return andThen(this.#readInPlace(arrival, read), (found) =>
-      "kind" in found ? found : this.#join(ticket, found),
-    );
+    return andThen(this.#inPlace.read(arrival, read, signal), (found) => {
+      if ("kind" in found) return found;
+      history.order = { key: found.orderKey!, event: found.storeKey };
+      history.eventId = found.event.id;
+      return andThen(this.#join(ticket), (outcome) => outcome ?? found);
+    });
   }
 
-  #join(ticket: Ticket, job: Job): Found | Promise<Found> {
-    const { history, storeKey: event, orderKey: key = "" } = job;
-    const join = (): Found | Promise<Found> => {
-      if (this.#ending.signal.aborted) return ABANDONED;
-      history.order = { key, event };
-      const waiting = this.#lines!.wait((ticket.turn = this.#lines!.join(key, event, history)));
-      history.eventId = job.event.id;
-      return waiting ? waiting.then((outcome) => outcome ?? job) : job;
-    };
-    const isNext = this.#arrivals[0] === ticket || this.#ending.signal.aborted;
-    const found = isNext
-      ? join()
-      : new Promise<Found>((resolve) => (ticket.join = () => resolve(join())));
+  /** Gives undefined once it is the delivery's turn. */
+  #join(ticket: Ticket): Outcome | undefined | Promise<Outcome | undefined> {
+    const { history } = ticket.arrival;
+    const { signal } = this.#ending;
+    const join = (): Outcome | undefined | Promise<Outcome | undefined> =>
+      signal.aborted ? ABANDONED : this.#lines!.wait((ticket.turn = this.#lines!.join(history)));
+    const joined =
+      this.#arrivals[0] === ticket || signal.aborted
+        ? join()
+        : new Promise<Outcome | undefined>((resolve) => (ticket.join = () => resolve(join())));
     this.#sort(ticket);
-    return found;
+    return joined;
   }
 
   /** Says that the delivery's key is known or never will be, and lets those behind it go on. */
   #sort(ticket: Ticket): void {
     ticket.isUnsorted = false;
     while (this.#arrivals[0]?.isUnsorted === false) this.#arrivals.shift()!.join?.();
-  }
-
-  /** A message that cannot be read yet may be of any key, so it must not leave the window. */
-  #readInPlace(arrival: Arrival, read: Read): Found | Promise<Found> {
-    const onFound = (found: Found): Found | Promise<Found> =>
-      "kind" in found && (found.kind === "busy" || found.kind === "interrupted")
-        ? this.#readLater(arrival, read, WAIT_MS, found)
-        : found;
-    const onError = (error: unknown): Promise<Found> => {
-      if (!hasCode(error, "RETRY_LATER")) throw error;
-      const ms = Math.min(Math.max((error as RetryLater).ms, WAIT_MS), MAX_DEFERRED_MS);
-      return this.#readLater(arrival, read, ms, { kind: "failed", error });
-    };
-    try {
-      const reading = read(arrival);
-      return reading instanceof Promise ? reading.then(onFound, onError) : reading;
-    } catch (error) {
-      return onError(error);
-    }
-  }
-
-  async #readLater(arrival: Arrival, read: Read, ms: number, outcome: Outcome): Promise<Found> {
-    const { clock } = this.#runtime;
-    const { delivery, history } = arrival;
-    const name = `${delivery.messageId} ${delivery.body.length}`;
-    const since = this.#unread.get(name) ?? clock.now();
-    if (clock.now() + ms - since > MAX_DEFERRED_MS) {
-      this.#unread.delete(name);
-      history.deferredMs = MAX_DEFERRED_MS + 1;
-      return outcome;
-    }
-    this.#unread.set(name, since);
-    // All behind it wait too, which is how operators learn of it.
-    if (outcome.kind === "failed") this.#flow.queue.retryLater(ms);
-    if (!(await sleep(clock, ms, this.#ending.signal, "flow"))) return ABANDONED;
-    const found = await this.#readInPlace(arrival, read);
-    if (found !== ABANDONED) this.#unread.delete(name);
-    return found;
   }
 
   /** The broker takes everything back at its consumer timeout, while handlers are still running. */

@@ -35,6 +35,7 @@ export const POSTPONE_REASONS = [
   "breaker",
   "waited",
   "held",
+  "batch",
 ] as const;
 
 /** What, if anything, keeps a queue's handlers from starting. Of several, the first here is given. */

@@ -23,6 +23,8 @@ export interface Ticket {
   readonly impatient?: boolean | undefined;
 }
 
+export type EventKey = Pick<Ticket, "key" | "fingerprint">;
+
 /** The answer to a claim. `tx` is the transaction that the handler is given, if there is one. */
 export type Claim<Tx = undefined> =
   | { readonly state: "claimed"; readonly tx: Tx }
@@ -52,6 +54,11 @@ export interface IdempotencyStore<Tx = undefined> {
   readonly keepsFingerprints?: boolean;
   /** Takes the lease, unless the event is done or another token holds it. */
   claim(ticket: Ticket): Promise<Claim<Tx>>;
+  /**
+   * Claims a batch in one transaction, and answers for each event. The ticket then stands for all that
+   * were claimed. Only a store whose claims are transactions needs it, for `handleBatch`.
+   */
+  claimAll?(ticket: Ticket, events: readonly EventKey[]): Promise<Claim<Tx>[]>;
   /** Extends the lease. Answers false, and changes nothing, if this token no longer holds it. */
   renew(ticket: Ticket): Promise<boolean>;
   /**

@@ -1,6 +1,7 @@
 import type { Consumer } from "../consumer/consumer.ts";
 import { delaysOf, type Schedule, WAIT_MS } from "../consumer/topology.ts";
 import { hasCode } from "../errors.ts";
+import { conflictError } from "../events/fingerprint.ts";
 import type { Fate, PostponeReason } from "../ports/observer.ts";
 import { MAX_DEFERRED_MS, type RetryLater } from "../retry-later.ts";
 import type { History } from "./history.ts";
@@ -11,6 +12,8 @@ export type Outcome = Verdict & {
   readonly handlerMs?: number | undefined;
   /** It failed while the event loop was blocked: by this very run, or by it or any other. */
   readonly loopBlocked?: "by-it" | "by-any" | undefined;
+  /** The events of a batch that failed by themselves, each with its error. */
+  readonly failures?: ReadonlyMap<object, unknown> | undefined;
   /** For records that must be kept until the message has left its queue. */
   readonly onSettled?: () => Promise<void>;
 };
@@ -34,6 +37,10 @@ type Verdict =
   | { readonly kind: "held"; readonly waitMs: number }
   /** An earlier event of its key is parked. */
   | { readonly kind: "blocked"; readonly error: unknown }
+  /** Another event of its batch was failed, and their transaction was rolled back. */
+  | { readonly kind: "rolled-back"; readonly error: unknown }
+  /** Its batch failed as a whole, or may have ended the process. It comes back for a smaller one. */
+  | { readonly kind: "split"; readonly error: unknown }
   /** The handler failed, and the breaker is open. */
   | { readonly kind: "spared"; readonly error: unknown }
   /** The lease was gone before the handler could start. */
@@ -52,7 +59,14 @@ type Verdict =
 
 export const ABANDONED: Outcome = { kind: "abandoned" };
 export const BUSY: Outcome = { kind: "busy" };
+const ALREADY_DONE: Outcome = { kind: "already-done" };
 export const REFUSED: Outcome = { kind: "refused" };
+
+/** The outcome of a claim that was not granted. */
+export function refusalOf(state: "done" | "busy" | "conflict"): Outcome {
+  if (state === "conflict") return { kind: "conflict", error: conflictError("is done") };
+  return state === "busy" ? BUSY : ALREADY_DONE;
+}
 
 type Policy = Schedule & Pick<Consumer, "onUnknown">;
 
@@ -83,6 +97,9 @@ export function decideFate(outcome: Outcome, history: History, schedule: Policy)
         Math.min(outcome.waitMs * 1.25, outcome.waitMs + HELD_SLACK_MS),
         schedule,
       );
+    case "rolled-back":
+    case "split":
+      return { type: "postponed", reason: "batch", delayMs: WAIT_MS, error: outcome.error };
     case "spared":
       return { type: "postponed", reason: "breaker", delayMs: WAIT_MS, error: outcome.error };
     case "not-started":

@@ -24,6 +24,8 @@ export interface History {
   readonly unknown: number;
   /** How long its handlers have asked it to wait in all. */
   deferredMs: number;
+  /** The largest batch that it may join, once one that it was in has failed. */
+  batchSize: number | undefined;
   /** When it first failed, if its consumer has a breaker. */
   failingSince: number | undefined;
   /** When it is due. A policy's shorter TTL, or one hop of a long wait, brings it back earlier. */
@@ -63,6 +65,7 @@ export function readHistory(delivery: Delivery, queue: string): History {
     order,
     fingerprint: isFingerprint(fingerprint) ? fingerprint : undefined,
     deferredMs: countIn(counts[HEADER.deferredMs]),
+    batchSize: countIn(counts[HEADER.batchSize]) || undefined,
     failingSince: countIn(counts[HEADER.failingSince]) || undefined,
     notBefore: countIn(counts[HEADER.notBefore]),
     suspect: delivery.redelivered || headers[HEADER.suspect] === true,
@@ -129,6 +132,7 @@ export function retryHeaders(
     [HEADER.suspect]: history.suspect || undefined,
     [HEADER.notBefore]: notBefore > epochMs ? notBefore : undefined,
     [HEADER.eventId]: history.order || notBefore > epochMs ? eventId : undefined,
+    [HEADER.batchSize]: history.batchSize,
     [HEADER.failingSince]: history.failingSince,
     [HEADER.deferredMs]: history.deferredMs + deferredMs || undefined,
   };

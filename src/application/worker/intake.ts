@@ -1,6 +1,7 @@
 import { describeError, quote } from "../error-text.ts";
 import { ignore } from "../errors.ts";
-import { Order, type Unread } from "../order/order.ts";
+import { Order } from "../order/order.ts";
+import type { ReadingInPlace } from "../order/reading-in-place.ts";
 import type { Patience } from "../outage.ts";
 import type { Delivery, Subscription } from "../ports/broker.ts";
 import { manyWaiters } from "../ports/clock.ts";
@@ -38,7 +39,7 @@ export class Intake {
     runtime: ConsumerRuntime,
     scheduler: Scheduler,
     pipeline: Pipeline,
-    unread: Unread,
+    inPlace: ReadingInPlace,
     giveUp: Patience["giveUp"],
   ) {
     const { broker, brokerOutage, consumer, clock, declare } = runtime;
@@ -58,7 +59,7 @@ export class Intake {
     let onLost: (reason: Error) => void;
     this.lost = new Promise((resolve) => (onLost = resolve));
     this.opened.then(({ lost }) => lost.then(onLost), ignore);
-    this.#newOrder = () => new Order(runtime, scheduler.flow, unread, onLost);
+    this.#newOrder = () => new Order(runtime, scheduler.flow, inPlace, onLost);
     this.drained = new Promise<void>((resolve) => (this.#onIdle = resolve)).then(async () => {
       await this.#cancelled;
       await this.order?.close();
@@ -136,7 +137,11 @@ export class Intake {
 
   async #resize(hasShrunk: boolean): Promise<void> {
     if (this.isRetired) return;
-    const resizing = this.#subscription?.resize(this.#window.size);
+    const resize = (opened: Subscription): Promise<void> => opened.resize(this.#window.size);
+    // The first deliveries can come before the broker has said that the subscription is open.
+    const resizing = this.#subscription
+      ? resize(this.#subscription)
+      : this.opened.then(resize, ignore);
     if (hasShrunk) this.#scheduler.dismiss();
     await resizing;
   }

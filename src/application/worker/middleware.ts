@@ -1,6 +1,7 @@
 import type { HandlerContext } from "../consumer/handler.ts";
 import { ignore, type OncehopError, PermanentError } from "../errors.ts";
 import type { ReceivedEvent } from "../events/event.ts";
+import type { Headers } from "../ports/broker.ts";
 
 /**
  * Wraps each handler run. Await `next` once, or return `"skip"` to mark the event done without its
@@ -21,6 +22,9 @@ export interface MiddlewareContext extends HandlerContext {
    * It is for watching, never for stopping work: unlike `signal`, reading it changes no outcome.
    */
   readonly cutOff: Promise<OncehopError>;
+  /** With `handleBatch`: every event of the batch, in one array that all of them are given. */
+  readonly batch:
+    readonly { readonly event: ReceivedEvent<unknown>; readonly headers: Headers }[] | undefined;
 }
 
 /**

@@ -1,3 +1,4 @@
+import { Batches } from "../batch/batches.ts";
 import { hasCode } from "../errors.ts";
 import type { Order } from "../order/order.ts";
 import type { Delivery } from "../ports/broker.ts";
@@ -29,10 +30,18 @@ export function pipeline(runtime: ConsumerRuntime, scheduler: Scheduler): Pipeli
   const read = jobReader(consumer, store.namespace, clock);
   const runner = flow.gate(new Runner(runtime));
   const suspects = new Suspects(runtime, scheduler, read, runner);
+  const batches = new Batches(runtime, scheduler, runner);
   const longestWaitMs = Math.max(MAX_DEFERRED_MS, ...consumer.retryDelaysMs);
 
-  const readOnce = (arrival: Arrival): Job | Promise<Job | Outcome> =>
-    arrival.history.suspect ? suspects.read(arrival) : read(arrival);
+  function readOnce(arrival: Arrival): Job | Outcome | Promise<Job | Outcome> {
+    if (!arrival.history.suspect) return read(arrival);
+    return batches.shrinkSuspect(arrival.history) ?? suspects.read(arrival);
+  }
+
+  function run(job: Job): Promise<Outcome> {
+    if (job.history.suspect) return suspects.run(job);
+    return job.handler.batch ? batches.run(job) : scheduler.run(job, runner);
+  }
 
   return async (delivery, signal, order) => {
     const history = readHistory(delivery, queue);
@@ -55,9 +64,7 @@ export function pipeline(runtime: ConsumerRuntime, scheduler: Scheduler): Pipeli
         const reading = ticket ? order!.admit(ticket, readOnce) : readOnce(arrival);
         const found = reading instanceof Promise ? await reading : reading;
         job = "kind" in found ? undefined : found;
-        outcome = !job
-          ? (found as Outcome)
-          : await (history.suspect ? suspects.run(job) : scheduler.run(job, runner));
+        outcome = job ? await run(job) : (found as Outcome);
       } else {
         outcome = isEarly ? { kind: "early", waitMs } : ABANDONED;
       }

@@ -36,6 +36,8 @@ export interface Job extends Arrival {
   readonly rateKey: string | undefined;
   /** With `orderBy`. */
   readonly orderKey: string | undefined;
+  /** How long the last batch that it was in ran. */
+  handlerMs?: number | undefined;
 }
 
 export type Reader = (arrival: Arrival) => Job | Promise<Job>;

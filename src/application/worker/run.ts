@@ -1,28 +1,20 @@
 import { Bag, type InBag } from "../bag.ts";
-import type { HandlerContext } from "../consumer/handler.ts";
-import { FollowUps, sendFollowUps } from "../effects/follow-ups.ts";
-import { refuseInsideStep } from "../effects/inside-step.ts";
-import { Steps } from "../effects/steps.ts";
+import { type BatchRun, callBatch } from "../batch/batch-call.ts";
+import { sendFollowUps } from "../effects/follow-ups.ts";
 import { describeError } from "../error-text.ts";
 import { ignore, OncehopError, PermanentError } from "../errors.ts";
-import { Received } from "../formats/format.ts";
 import { type Guarded, type Result, runClaimed } from "../guard/guard.ts";
 import { BLOCKED_MS, type Lease } from "../guard/lease.ts";
-import {
-  type Headers,
-  NO_HEADERS,
-  type OutgoingMessage,
-  type Properties,
-} from "../ports/broker.ts";
+import type { OutgoingMessage } from "../ports/broker.ts";
 import type { Alarm } from "../ports/clock.ts";
+import { EventRun } from "./event-run.ts";
 import type { Outcome } from "./fate.ts";
-import { type MiddlewareContext, runMiddleware } from "./middleware.ts";
 import type { Job } from "./read.ts";
 import type { ConsumerRuntime } from "./runtime.ts";
-import type { Executor, FreeSlot } from "./task.ts";
+import type { Call, Executor, FreeSlot } from "./task.ts";
 
 /** Runs one consumer's handlers, and cuts off those that are still running at the shutdown deadline. */
-export class Runner implements Executor<Job> {
+export class Runner implements Executor<Call> {
   readonly runtime: ConsumerRuntime;
   /** The runs whose handlers have not returned. */
   readonly awaited = new Bag<Run>();
@@ -38,20 +30,26 @@ export class Runner implements Executor<Job> {
     });
   }
 
-  execute(job: Job, lease: Lease, freeSlot: FreeSlot): Promise<Outcome> {
-    return new Run(this, job, lease, freeSlot).start();
+  execute(call: Call, lease: Lease, freeSlot: FreeSlot): Promise<Outcome> {
+    return new Run(this, call, lease, freeSlot).start();
   }
 }
 
-/** One run of a handler under a claimed lease: its timeout, its steps and its follow-ups. */
-class Run implements Guarded<void>, InBag {
+/** One call of a handler under a claimed lease, for one event or a batch: its timeout and its effects. */
+class Run implements Guarded<void>, BatchRun, InBag {
   place = -1;
-  readonly job: Job;
+  readonly runtime: ConsumerRuntime;
+  readonly jobs: readonly Job[];
   readonly lease: Lease;
-  onCutOff: ((reason: OncehopError) => void) | undefined;
+  readonly now: () => Date;
+  /** The events that have failed by themselves, each with its error. */
+  failures: Map<Job, unknown> | undefined;
 
   readonly #runner: Runner;
+  readonly #call: Call;
   readonly #freeSlot: FreeSlot;
+  /** Those that have been given a context. In a batch, that can be none. */
+  readonly #parts: EventRun[] = [];
   #resolve: (outcome: Outcome) => void = ignore;
   #timeout: Alarm | undefined;
   #startedAt: number | undefined;
@@ -59,23 +57,31 @@ class Run implements Guarded<void>, InBag {
   /** The handler itself blocked the event loop, before its first `await`. */
   #hasBlocked = false;
   #handlerHasEnded = false;
-  #steps: Steps | undefined;
-  #followUps: FollowUps | undefined;
-  #carried: Headers = NO_HEADERS;
+  /** It succeeded for some events, but its transaction holds the markers of the others too. */
+  #mustRunAgain = false;
   #messages: readonly OutgoingMessage[] | undefined;
+  #whenCutOff: Promise<OncehopError> | undefined;
+  #onCutOff: ((reason: OncehopError) => void) | undefined;
 
-  constructor(runner: Runner, job: Job, lease: Lease, freeSlot: FreeSlot) {
+  constructor(runner: Runner, call: Call, lease: Lease, freeSlot: FreeSlot) {
     this.#runner = runner;
-    this.job = job;
-    this.lease = lease;
+    this.#call = call;
     this.#freeSlot = freeSlot;
+    this.runtime = runner.runtime;
+    this.jobs = call.batch?.jobs ?? [call];
+    this.lease = lease;
+    this.now = runner.now;
+  }
+
+  get whenCutOff(): Promise<OncehopError> {
+    return (this.#whenCutOff ??= new Promise((resolve) => (this.#onCutOff = resolve)));
   }
 
   start(): Promise<Outcome> {
     return new Promise((resolve) => {
       this.#resolve = resolve;
       void runClaimed(this.lease, this).then(async (result) => {
-        if (result.ok && this.#steps) await this.#steps.forget();
+        if (result.ok && this.#parts.some(hasSteps)) await this.#forgetSteps();
         resolve(this.#outcomeOf(result));
       });
     });
@@ -83,14 +89,17 @@ class Run implements Guarded<void>, InBag {
 
   /** Once the lease is over, waiting for a store that works for every other key has no point. */
   insist<T>(call: () => Promise<T>): Promise<T> {
-    const { storeWatch, deadline } = this.#runner.runtime;
+    const { storeWatch, deadline } = this.runtime;
     return storeWatch.insist(call, deadline, this.lease.leaseMs);
   }
 
   /** The guard's step 4. A handler that returns at once needs no timer. */
   work(): Promise<void> | void {
-    const { consumer, clock, report } = this.#runner.runtime;
-    report({ type: "started", queue: consumer.queue, eventId: this.job.event.id });
+    const { consumer, clock, report } = this.runtime;
+    for (const { event, handlerMs } of this.jobs) {
+      if (handlerMs === undefined)
+        report({ type: "started", queue: consumer.queue, eventId: event.id });
+    }
     this.lease.watcher = this;
     this.#runner.soleRun = this.#runner.awaited.members.length === 0 ? this.lease.token : undefined;
     const startedAt = (this.#startedAt = clock.now());
@@ -103,7 +112,7 @@ class Run implements Guarded<void>, InBag {
     }
     const ms = clock.now() - startedAt;
     this.#hasBlocked = ms >= BLOCKED_MS;
-    if (typeof returned !== "object" && !this.#steps && !this.#followUps) {
+    if (typeof returned !== "object" && !this.failures && !this.#parts.some(hasEffects)) {
       this.#handlerHasEnded = true;
       return this.#freeSlot(this.#stopTiming(ms));
     }
@@ -123,7 +132,7 @@ class Run implements Guarded<void>, InBag {
 
   /** Sends follow-ups, unless the store has an outbox. Gives those that are left for it to commit. */
   beforeDone(): Promise<undefined> | readonly OutgoingMessage[] | undefined {
-    const { consumer, store, sink, clock, brokerOutage, deadline } = this.#runner.runtime;
+    const { consumer, store, sink, clock, brokerOutage, deadline } = this.runtime;
     if (!this.#messages || store.startRelay) return this.#messages;
     const lateAt = clock.now() + consumer.timeoutMs;
     return sendFollowUps(this.#messages, sink, brokerOutage, deadline, () => clock.now() >= lateAt);
@@ -132,63 +141,75 @@ class Run implements Guarded<void>, InBag {
   /** Aborts the handler and stops waiting for it. It goes on, and may yet mark its event done. */
   cutOff(reason: OncehopError): void {
     this.lease.abort(reason);
-    this.onCutOff?.(reason);
-    this.#stopTiming(this.#runner.runtime.clock.now() - this.#startedAt!);
+    this.#onCutOff?.(reason);
+    this.#stopTiming(this.runtime.clock.now() - this.#startedAt!);
     this.#resolve(
       this.#outcomeOf({ ok: false, error: reason, outage: this.lease.loss === "outage" }),
     );
   }
 
   onLeaseLost(): void {
-    const { consumer, report } = this.#runner.runtime;
-    report({ type: "lease-lost", queue: consumer.queue, eventId: this.job.event.id });
+    const { consumer, report } = this.runtime;
+    for (const { event } of this.jobs)
+      report({ type: "lease-lost", queue: consumer.queue, eventId: event.id });
   }
 
-  readonly step: HandlerContext["step"] = this.#step.bind(this);
-  readonly publish: HandlerContext["publish"] = this.#publish.bind(this);
-  readonly carry: HandlerContext["carry"] = this.#carry.bind(this);
-
-  #step(...[name, work]: Parameters<HandlerContext["step"]>): Promise<never> {
-    if (this.#handlerHasEnded) return Promise.reject(tooLateFor("context.step"));
-    const { store, consumer } = this.#runner.runtime;
-    this.#steps ??= new Steps(this.lease, store.notes, this, consumer.stepTtlMs);
-    return this.#steps.run(name, work) as Promise<never>;
+  partOf(job: Job): EventRun {
+    const part = new EventRun(this, job);
+    this.#parts.push(part);
+    return part;
   }
 
-  #publish(...[event, payload, options = {}]: Parameters<HandlerContext["publish"]>): void {
-    refuseInsideStep(this.lease, "context.publish");
-    if (this.#handlerHasEnded) throw tooLateFor("context.publish");
-    const { storeKey, delivery } = this.job;
-    const { correlationId } = delivery;
-    this.#followUps ??= new FollowUps({ eventId: this.job.event.id, storeKey, correlationId });
-    this.#followUps.add(event, payload, options);
+  fail(job: Job, error: unknown): void {
+    (this.failures ??= new Map()).set(job, error);
+    if (this.#call.batch) this.#call.batch.failures = this.failures;
   }
 
-  #carry(headers: Headers): void {
-    this.#carried = { ...this.#carried, ...headers };
+  refuseIfEnded(caller: string): void {
+    if (!this.#handlerHasEnded) return;
+    throw new PermanentError(`${caller} was called after the handler ended; is an await missing?`);
   }
 
   #invoke(): unknown {
-    const { handler, event } = this.job;
-    const { middleware, report } = this.#runner.runtime;
-    const context = new Context(this.#runner, this);
-    if (middleware.length === 0) return handler.handle(event, context);
-    const warn = (message: string): void => report({ type: "warning", message });
-    Object.defineProperty(context, "cutOff", Context.CUT_OFF);
-    return runMiddleware(middleware, event, context, () => handler.handle(event, context), warn);
+    const { handler, event } = this.#call;
+    if (handler.batch) return callBatch(this);
+    const part = this.partOf(this.#call);
+    if (this.runtime.middleware.length === 0) return handler.handle!(event, part.context);
+    return part.wrap(() => handler.handle!(event, part.context));
   }
 
   /** The timeout covers the steps that the handler left running, and the check of its follow-ups. */
   async #awaitHandler(returned: unknown): Promise<void> {
     try {
       await returned;
-      if (this.#steps) await this.#steps.finished();
+      for (const { job, steps } of this.#parts) {
+        if (steps) await steps.finished().catch((error: unknown) => this.#failFirst(job, error));
+      }
     } finally {
       this.#handlerHasEnded = true;
-      if (this.#steps) await this.#steps.settled();
+      for (const { steps } of this.#parts) if (steps) await steps.settled();
     }
-    if (this.#steps?.conflict) throw this.#steps.conflict;
-    if (this.#followUps) this.#messages = await this.#followUps.messages(this.#carried);
+    const messages: OutgoingMessage[] = [];
+    for (const part of this.#parts) {
+      if (!part.hasEffects || this.failures?.has(part.job)) continue;
+      messages.push(
+        ...((await part.followUps().catch((error: unknown) => this.fail(part.job, error))) ?? []),
+      );
+    }
+    if (messages.length > 0) this.#messages = messages;
+    if (!this.failures) return;
+    const isPartial = this.failures.size < this.jobs.length;
+    this.#mustRunAgain = isPartial && this.lease.tx !== undefined;
+    if (!isPartial || this.#mustRunAgain) throw this.failures.values().next().value;
+  }
+
+  #failFirst(job: Job, error: unknown): void {
+    if (!this.failures?.has(job)) this.fail(job, error);
+  }
+
+  #forgetSteps(): Promise<unknown> {
+    const done = this.#parts.filter((part) => hasSteps(part) && !this.failures?.has(part.job));
+    return Promise.all(done.map(({ steps }) => steps!.forget()));
   }
 
   #stopTiming(ms: number): number {
@@ -199,17 +220,22 @@ class Run implements Guarded<void>, InBag {
 
   #outcomeOf(result: Result<void>): Outcome {
     const handlerMs = this.#handlerMs;
-    if (result.ok && !result.unmarked) return { kind: "succeeded", handlerMs };
-    if (this.#runner.runtime.deadline.aborted) return { kind: "abandoned", handlerMs };
+    for (const { job, steps } of this.#parts) if (steps?.conflict) this.fail(job, steps.conflict);
+    const { failures } = this;
+    if (result.ok && !result.unmarked) return { kind: "succeeded", handlerMs, failures };
+    if (this.runtime.deadline.aborted) return { kind: "abandoned", handlerMs };
     if (handlerMs === undefined) return { kind: "not-started" };
     if (result.ok) {
       // A retry would repeat the effects, and an ack would hide that duplicates of it can.
       const fault = `the handler succeeded, but the store refuses its marker: ${describeError(result.unmarked).message}`;
-      return { kind: "failed", error: new PermanentError(fault), handlerMs };
+      return { kind: "failed", error: new PermanentError(fault), handlerMs, failures };
     }
-    if (this.#steps?.conflict) return { kind: "conflict", error: this.#steps.conflict, handlerMs };
-    if (result.outage) return { kind: "interrupted", error: result.error, handlerMs };
-    return { kind: "failed", error: result.error, handlerMs, loopBlocked: this.#blame() };
+    const { error, outage } = result;
+    const conflict = this.jobs.length === 1 && this.#parts[0]?.steps?.conflict;
+    if (conflict) return { kind: "conflict", error: conflict, handlerMs };
+    if (outage) return { kind: "interrupted", error, handlerMs };
+    if (this.#mustRunAgain) return { kind: "rolled-back", error, handlerMs, failures };
+    return { kind: "failed", error, handlerMs, failures, loopBlocked: this.#blame() };
   }
 
   /** Whether a blocked event loop had a part in the failure, and whether this run is known to have blocked it. */
@@ -217,75 +243,9 @@ class Run implements Guarded<void>, InBag {
     const { wasBlocked, loss } = this.lease;
     if (!wasBlocked) return undefined;
     if (this.#hasBlocked || this.#runner.soleRun === this.lease.token) return "by-it";
-    return loss !== undefined || !this.job.delivery.live ? "by-any" : undefined;
+    return loss !== undefined || !this.#call.delivery.live ? "by-any" : undefined;
   }
 }
 
-function tooLateFor(caller: string): PermanentError {
-  return new PermanentError(`${caller} was called after the handler ended; is an await missing?`);
-}
-
-/** A handler's view of its run. Every member is its own, so that `{ ...context }` has them all. */
-class Context implements MiddlewareContext {
-  readonly queue: string;
-  readonly attempt: number;
-  readonly key: string;
-  readonly exchange: string;
-  readonly routingKey: string;
-  readonly headers: Headers;
-  readonly correlationId: string | undefined;
-  readonly tx: unknown;
-  readonly step: HandlerContext["step"];
-  readonly publish: HandlerContext["publish"];
-  readonly carry: HandlerContext["carry"];
-  readonly now: HandlerContext["now"];
-  declare readonly signal: AbortSignal;
-  declare readonly properties: Properties;
-  declare readonly cutOff: Promise<OncehopError>;
-  readonly #run: Run;
-  #cutOff: Promise<OncehopError> | undefined;
-
-  constructor({ runtime, now }: Runner, run: Run) {
-    const { delivery, history, key } = run.job;
-    this.queue = runtime.consumer.queue;
-    this.attempt = history.attempt;
-    this.key = key;
-    this.exchange = history.exchange;
-    this.routingKey = history.routingKey;
-    this.headers = delivery.headers;
-    this.correlationId = delivery.correlationId;
-    this.tx = run.lease.tx;
-    this.step = run.step;
-    this.publish = run.publish;
-    this.carry = run.carry;
-    this.now = now;
-    this.#run = run;
-    Object.defineProperty(this, "signal", Context.SIGNAL);
-    Object.defineProperty(this, "properties", Context.PROPERTIES);
-  }
-
-  // Getters, because they cost something and because a look at the signal decides the outcome.
-
-  static readonly SIGNAL: PropertyDescriptor = {
-    enumerable: true,
-    get(this: Context): AbortSignal {
-      return this.#run.lease.signal;
-    },
-  };
-
-  static readonly PROPERTIES: PropertyDescriptor = {
-    enumerable: true,
-    get(this: Context): Properties {
-      const { delivery, history } = this.#run.job;
-      const { userId, expirationMs } = delivery;
-      return { ...new Received(delivery, history).properties, userId, expirationMs };
-    },
-  };
-
-  static readonly CUT_OFF: PropertyDescriptor = {
-    enumerable: true,
-    get(this: Context): Promise<OncehopError> {
-      return (this.#cutOff ??= new Promise((resolve) => (this.#run.onCutOff = resolve)));
-    },
-  };
-}
+const hasSteps = ({ steps }: EventRun): boolean => steps !== undefined;
+const hasEffects = (part: EventRun): boolean => part.hasEffects;

@@ -4,11 +4,10 @@
 //   waiting --claim--> claimed --slot--> running --handler returns--> finishing (its marker)
 
 import { keepsOrder, patienceOf } from "../consumer/consumer.ts";
-import { conflictError } from "../events/fingerprint.ts";
 import { Flow } from "../flow/flow.ts";
 import { Lease, type LeaseTerms } from "../guard/lease.ts";
 import { type Alarm, sleep } from "../ports/clock.ts";
-import { ABANDONED, BUSY, type Outcome, REFUSED } from "./fate.ts";
+import { ABANDONED, BUSY, type Outcome, refusalOf, REFUSED } from "./fate.ts";
 import { MemoryBudget } from "./memory-budget.ts";
 import type { Arrival } from "./read.ts";
 import type { ConsumerRuntime } from "./runtime.ts";
@@ -139,12 +138,16 @@ export class Scheduler {
 
   async #claim(entry: Entry): Promise<void> {
     const { storeWatch } = this.#runtime;
-    const { storeKey, fingerprint, leaseMs, alone = false, signal } = entry.task;
+    const { storeKey, fingerprint, leaseMs, alone = false, batch, signal } = entry.task;
     if (isUnwanted(entry.task)) return abandon(entry);
     const lease = new Lease(
-      leaseMs ? { ...this.#terms, leaseMs } : this.#terms,
+      leaseMs
+        ? { ...this.#terms, leaseMs }
+        : batch
+          ? { ...this.#terms, store: batch }
+          : this.#terms,
       storeKey,
-      fingerprint,
+      batch ? undefined : fingerprint,
     );
     this.#isAlone = alone;
     this.#claiming++;
@@ -154,8 +157,7 @@ export class Scheduler {
         entry.lease = lease;
         this.#claimed.push(entry);
       } else if (state === "busy") void this.#lookAgain(entry);
-      else if (state === "done") entry.resolve({ kind: "already-done" });
-      else entry.resolve({ kind: "conflict", error: conflictError("is done") });
+      else entry.resolve(refusalOf(state));
     } catch (error) {
       entry.resolve(signal.aborted ? ABANDONED : { kind: "interrupted", error });
     }
@@ -219,8 +221,10 @@ export class Scheduler {
 
   /** The broker takes back all that a worker holds once one message is older than its consumer timeout. */
   #watchWaiting(): void {
-    if (this.#ageAlarm || this.#waiting.length === 0 || this.flow.room > 0) return;
+    if (this.#ageAlarm || this.#waiting.length === 0) return;
     const { clock, consumer } = this.#runtime;
+    // Other windows follow the handlers' pace, or are the user's own choice.
+    if (this.flow.room > 0 && !consumer.orderBy) return;
     this.#ageAlarm = clock.after(patienceOf(consumer), () => this.#releaseOld(), "flow");
   }
 

@@ -22,18 +22,19 @@ const NO_RECORDS =
 
 /** The first feature that a consumer uses and that the store lacks the means for. */
 export function findLack(
-  { records, sets }: IdempotencyStore<unknown>,
+  store: IdempotencyStore<unknown>,
   consumers: readonly Consumer[],
 ): string | undefined {
-  for (const { queue, rateLimit, orderBy } of consumers) {
-    const lack =
-      rateLimit && !records
-        ? ["rateLimit", "records"]
-        : orderBy && !sets
-          ? ["orderBy", "sets"]
-          : undefined;
-    if (lack)
-      return `the ${lack[0]} of ${quote(queue)} needs a store with ${lack[1]}, as the Redis, Postgres and memory stores have`;
+  for (const { queue, rateLimit, orderBy, handlers } of consumers) {
+    const hasBatches = handlers.some(({ batch }) => batch);
+    const needs = [
+      ["rateLimit", rateLimit, "records"],
+      ["orderBy", orderBy, "sets"],
+      ["handleBatch", hasBatches && store.startRelay !== undefined, "claimAll"],
+    ] as const;
+    const [feature, , means] = needs.find(([, isUsed, name]) => isUsed && !store[name]) ?? [];
+    if (feature)
+      return `the ${feature} of ${quote(queue)} needs a store with ${means}, which this one lacks; the Redis and Postgres stores will do`;
   }
   return undefined;
 }

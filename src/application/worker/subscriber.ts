@@ -2,7 +2,7 @@ import type { Consumer } from "../consumer/consumer.ts";
 import { queuesOf, topologyOf } from "../consumer/topology.ts";
 import { describeError } from "../error-text.ts";
 import { ignore } from "../errors.ts";
-import type { Unread } from "../order/order.ts";
+import { ReadingInPlace } from "../order/reading-in-place.ts";
 import { backoffMs, Outage, type Patience } from "../outage.ts";
 import { sleep } from "../ports/clock.ts";
 import type { Health } from "../ports/observer.ts";
@@ -21,7 +21,7 @@ export class Subscriber {
   readonly #pipeline: Pipeline;
   /** The one being consumed, and earlier ones whose handlers are still running. */
   readonly #intakes = new Set<Intake>();
-  readonly #unread: Unread = new Map();
+  readonly #inPlace: ReadingInPlace;
   #current: Intake | undefined;
   #subscribing: Promise<void> | undefined;
   #declaring: Promise<void> | undefined;
@@ -37,6 +37,7 @@ export class Subscriber {
     this.queue = consumer.queue;
     this.#runtime = { ...runtime, consumer, brokerOutage, declare: () => this.#declare() };
     this.#scheduler = new Scheduler(this.#runtime, () => this.#followStore());
+    this.#inPlace = new ReadingInPlace(this.#runtime, this.#scheduler.flow);
     this.#pipeline = pipeline(this.#runtime, this.#scheduler);
   }
 
@@ -113,7 +114,13 @@ export class Subscriber {
   }
 
   async #open(giveUp: Patience["giveUp"]): Promise<void> {
-    const intake = new Intake(this.#runtime, this.#scheduler, this.#pipeline, this.#unread, giveUp);
+    const intake = new Intake(
+      this.#runtime,
+      this.#scheduler,
+      this.#pipeline,
+      this.#inPlace,
+      giveUp,
+    );
     this.#intakes.add(intake);
     void intake.drained.then(() => this.#intakes.delete(intake));
     try {

@@ -2,6 +2,7 @@ import type { Consumer } from "../consumer/consumer.ts";
 import type { Alarm, Clock } from "../ports/clock.ts";
 
 const MAX_MESSAGES = 1000;
+const MAX_PREFETCH = 65_535;
 const MAX_BYTES = 64 * 2 ** 20;
 
 /** A window that is worked through this quickly is too small, and grows by this factor. */
@@ -21,6 +22,9 @@ export class Window {
   readonly #clock: Clock;
   readonly #least: number;
   readonly #adapts: boolean;
+  /** With batches: what fills every slot. The window is then as near to that as memory allows. */
+  readonly #forBatches: number | undefined;
+  #meanBytes = 0;
   readonly #resize: (hasShrunk: boolean) => Promise<void>;
   #held = 0;
   #heldBytes = 0;
@@ -33,14 +37,18 @@ export class Window {
   #resizes = 0;
 
   constructor(consumer: Consumer, clock: Clock, resize: (hasShrunk: boolean) => Promise<void>) {
-    this.size = this.#least = consumer.prefetch ?? consumer.concurrency;
-    this.#adapts = adapts(consumer);
+    const { prefetch, concurrency, batchSize } = consumer;
+    const full = Math.min(concurrency * batchSize, MAX_PREFETCH);
+    this.size = this.#least = prefetch ?? (adapts(consumer) ? concurrency : full);
+    this.#adapts = adapts(consumer) && batchSize === 1;
+    this.#forBatches = adapts(consumer) && batchSize > 1 ? full : undefined;
     this.#clock = clock;
     this.#resize = resize;
   }
 
   /** Answers false for a delivery that a large window has brought and that memory has no room for. */
   take(bytes: number): boolean {
+    if (this.#forBatches) this.#growForBatches(this.#forBatches, bytes);
     const isLarge = this.size > this.#least || this.#resizes > 0;
     if (isLarge && this.#held >= this.#least && this.#heldBytes + bytes > MAX_BYTES) {
       this.#change(this.#least);
@@ -73,6 +81,15 @@ export class Window {
     this.#alarm?.cancel();
   }
 
+  #growForBatches(full: number, bytes: number): void {
+    // It rises quickly and falls slowly, so that large messages are not forgotten after a few small ones.
+    this.#meanBytes +=
+      (bytes - this.#meanBytes) / (this.#meanBytes === 0 ? 1 : bytes > this.#meanBytes ? 4 : 16);
+    const size = Math.min(Math.floor(MAX_BYTES / 2 / (this.#meanBytes + 1)), full);
+    const hasRoom = this.#resizes === 0 && this.#heldBytes < MAX_BYTES / 2;
+    if (hasRoom && size > this.size && (size === full || size >= 2 * this.size)) this.#change(size);
+  }
+
   #change(size: number): void {
     if (size === this.size) return;
     const hasShrunk = size < this.size;
@@ -85,7 +102,7 @@ export class Window {
 
   #watchPace(): void {
     this.#alarm?.cancel();
-    if (this.size === this.#least) return;
+    if (this.size === this.#least || !this.#adapts) return;
     this.#endedSinceAlarm = 0;
     this.#alarm = this.#clock.after(SHRINK_AFTER_MS, () => {
       const ended = this.#endedSinceAlarm;

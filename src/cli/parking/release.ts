@@ -59,10 +59,11 @@ export class Release {
     if (this.#context.flags["dry-run"]) this.#spared.add(order.event);
     const line = await this.lineOf(order.key);
     const hold = line.find(({ event }) => event === order.event);
-    // With no hold, the store has lost it. The events that were parked behind it are still there.
-    if (hold ? hold === line[0] : line.length === 0 && facts.reason !== "blocked")
-      this.#keys.add(order.key);
-    if (hold && action === "discard") await this.remove([hold]);
+    // With no hold, the store has lost it or the event has run since. What it blocked is still parked.
+    if (hold ? hold === line[0] : facts.reason !== "blocked") this.#keys.add(order.key);
+    // Another copy of the event may be waiting for its retry.
+    const isRetrying = !hold?.isParked && (hold?.dueAt ?? 0) > Date.now();
+    if (hold && action === "discard" && !isRetrying) await this.remove([hold]);
     else if (hold?.isParked) {
       const put = [memberOf({ key: hold.key, event: hold.event }, hold.member.score)];
       await this.#change(hold, { put, remove: [] });

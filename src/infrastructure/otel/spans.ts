@@ -19,8 +19,8 @@ export interface Facts {
   readonly exchange: string;
   readonly routingKey: string;
   readonly queue?: string;
-  readonly id: string;
-  readonly correlationId: string | undefined;
+  readonly id?: string;
+  readonly correlationId?: string | undefined;
 }
 
 export function startSpan(
@@ -28,6 +28,7 @@ export function startSpan(
   { exchange, routingKey, queue, id, correlationId }: Facts,
   parent: Context,
   more: Attributes = {},
+  senders: readonly Context[] = [],
 ): Span {
   const route = [exchange, routingKey, queue === routingKey ? "" : queue];
   const destination = route.filter(Boolean).join(":") || "amq.default";
@@ -42,8 +43,9 @@ export function startSpan(
     ...more,
   };
   const kind = operation === "send" ? SpanKind.PRODUCER : SpanKind.CONSUMER;
-  const sender = operation === "process" && trace.getSpanContext(parent);
-  const links = sender ? [{ context: sender }] : [];
+  const links = senders
+    .flatMap((sender) => trace.getSpanContext(sender) ?? [])
+    .map((context) => ({ context }));
   // Looked up each time, so that it does not matter when the SDK is set up.
   const tracer = trace.getTracer("oncehop");
   return tracer.startSpan(`${operation} ${destination}`, { kind, attributes, links }, parent);

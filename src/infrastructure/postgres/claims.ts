@@ -1,14 +1,22 @@
 import { Bag, type InBag } from "../../application/bag.ts";
 import { ignore } from "../../application/errors.ts";
 import type { OutgoingMessage } from "../../application/ports/broker.ts";
-import type { Claim, Rollback, Ticket } from "../../application/ports/store.ts";
+import type { Claim, EventKey, Rollback, Ticket } from "../../application/ports/store.ts";
 import { systemClock } from "../../application/system-clock.ts";
+import {
+  batchClaim,
+  type ClaimStatement,
+  keysLiteral,
+  marginOf,
+  oneClaim,
+  type Refusal,
+} from "./claim-statements.ts";
 import { ABOUT_SERVER, NoAnswer } from "./connection.ts";
 import type { Database } from "./database.ts";
 import { closedError, explain, statementErrorCode } from "./errors.ts";
 import { insertIntoOutbox } from "./outbox.ts";
 import { Session, type Transaction } from "./session.ts";
-import { bytesLiteral, DURABLE, fromNow, keyBytes } from "./sql.ts";
+import { DURABLE, fromNow, keyBytes } from "./sql.ts";
 import type { Begun, Transactions } from "./transactions.ts";
 
 // The lease is an advisory lock that a transaction holds. It lapses as the guard expects, because
@@ -20,8 +28,17 @@ interface Held extends InBag {
   readonly begun: Begun;
   readonly session: Session;
   readonly askedAt: number;
+  /** The events that it holds, and the answers that were given for all that it asked for. */
+  readonly claimed: readonly EventKey[];
+  readonly claims: Claim<Transaction>[];
   /** Asked as soon as the connection breaks: by the handler's end the server may be back. */
   serverWasDown?: Promise<boolean>;
+}
+
+/** Why a transaction may not have committed, and the markers that would show that it did. */
+interface Doubt {
+  readonly rollback: Rollback;
+  readonly claimed: readonly EventKey[];
 }
 
 const SERIALIZATION_FAILURE = "40001";
@@ -30,18 +47,14 @@ const DISK_FULL = "53100";
 
 const ENDED: Rollback = { cause: "it had ended already", outage: false };
 
-/** A marker is written to live this much longer, so that only a slower run must write it again. */
-function marginOf(doneTtlMs = 0): number {
-  return Math.min(Math.floor(doneTtlMs / 100), 1000);
-}
-
 /** The guard's steps as transactions. */
 export class Claims {
   readonly #database: Database;
   readonly #transactions: Transactions;
   readonly #held = new Bag<Held>();
-  /** Why each may not have committed, until the marker has been looked for. */
-  readonly #inDoubt = new WeakMap<Ticket, Rollback>();
+  readonly #inDoubt = new WeakMap<Ticket, Doubt>();
+  /** The tickets that stand for a batch, whose own key says nothing of the other events. */
+  readonly #batches = new WeakSet<Ticket>();
   /** A commit has gone unanswered, and none has been confirmed since. */
   #mayBeUnreplicated = false;
   #isClosed = false;
@@ -51,51 +64,64 @@ export class Claims {
     this.#transactions = transactions;
   }
 
-  async claim(ticket: Ticket, isRepeat = false): Promise<Claim<Transaction>> {
+  async claim(ticket: Ticket): Promise<Claim<Transaction>> {
+    return (await this.#claim(ticket, [ticket], oneClaim(this.#database.schema, ticket)))[0]!;
+  }
+
+  claimAll(ticket: Ticket, events: readonly EventKey[]): Promise<Claim<Transaction>[]> {
+    this.#batches.add(ticket);
+    return this.#claim(ticket, events, batchClaim(this.#database.schema, ticket, events));
+  }
+
+  async #claim(
+    ticket: Ticket,
+    events: readonly EventKey[],
+    statement: ClaimStatement,
+    isRepeat = false,
+  ): Promise<Claim<Transaction>[]> {
     const earlier = this.#find(ticket.token);
-    if (earlier && !earlier.serverWasDown) return { state: "claimed", tx: earlier.session.tx };
+    if (earlier && !earlier.serverWasDown) return earlier.claims;
     if (earlier) this.#held.delete(earlier);
 
-    const { key, leaseMs, doneTtlMs = 0, fingerprint } = ticket;
-    const digits = fingerprint ? BigInt(fingerprint) : "NULL";
-    const lease = `'${Math.min(leaseMs, 2 ** 31 - 1)}'`;
-    const terms = `${bytesLiteral(keyBytes(key))}, ${lease}, ${doneTtlMs + marginOf(doneTtlMs)}, ${digits}`;
     // A failed statement would free the lock at once, but for a savepoint that is set after it.
-    const sql = `SELECT ${this.#database.schema}.claim_2(${terms}); SAVEPOINT oncehop`;
+    const sql = `${statement.sql}; SAVEPOINT oncehop`;
     const askedAt = systemClock.now();
     let begun: Begun;
     try {
       begun = await this.#transactions.begin(this.#database, ticket, sql, isRepeat);
     } catch (error) {
       // Someone finished the event a moment ago. The next look has a newer snapshot.
-      if (statementErrorCode(error) === SERIALIZATION_FAILURE) return { state: "busy" };
+      if (statementErrorCode(error) === SERIALIZATION_FAILURE)
+        return events.map(() => ({ state: "busy" }));
       throw explain(error);
     }
 
-    const [state, found] = (begun.answers.at(-2)!.rows[0]!.claim_2 as string).split(",");
-    if (state === "done" || state === "busy") {
-      this.#transactions.end(begun, "ROLLBACK").catch(ignore);
-      if (state === "done" && this.#mayBeUnreplicated) await this.#confirmMarker(key, found);
-      return { state, fingerprint: found };
+    const refusals = statement.read(begun.answers.at(-2)!.rows);
+    const claimed = events.filter((_, index) => !refusals[index]);
+    if (claimed.length === 0) this.#transactions.end(begun, "ROLLBACK").catch(ignore);
+    else if (!begun.chain.isChecked && !(await this.#transactions.keepIfSpareIsLeft(begun)))
+      return this.#claim(ticket, events, statement, true);
+    try {
+      if (this.#mayBeUnreplicated) await this.#confirmDone(events, refusals);
+      if (claimed.length === 0) return refusals as Refusal[];
+      if (this.#isClosed) throw closedError();
+    } catch (error) {
+      if (claimed.length > 0) await this.#transactions.end(begun, "ROLLBACK").catch(ignore);
+      throw error;
     }
-    const { connection, isChecked } = begun.chain;
-    if (!isChecked && !(await this.#transactions.keepIfSpareIsLeft(begun)))
-      return this.claim(ticket, true);
 
-    if (this.#isClosed) {
-      await this.#transactions.end(begun, "ROLLBACK").catch(ignore);
-      throw closedError();
-    }
-
+    const { connection } = begun.chain;
     const session = new Session(connection, ticket, this.#database.pool);
-    const held: Held = { place: -1, token: ticket.token, begun, session, askedAt };
+    const granted = { state: "claimed", tx: session.tx } as const;
+    const claims = refusals.map((refusal) => refusal ?? granted);
+    const held: Held = { place: -1, token: ticket.token, begun, session, askedAt, claimed, claims };
     this.#held.add(held);
     connection.watch(() => {
       session.seal();
       held.serverWasDown = this.#transactions.abort(begun).then(() => this.#serverWasDown(held));
       ticket.doubt?.();
     });
-    return { state: "claimed", tx: session.tx };
+    return claims;
   }
 
   async renew({ token }: Ticket): Promise<boolean> {
@@ -113,9 +139,12 @@ export class Claims {
     followUps: readonly OutgoingMessage[] = [],
   ): Promise<"done" | Rollback> {
     const held = this.#find(ticket.token);
-    // The close rolled it back, so there is no marker to look for.
-    if (!held && this.#isClosed && !this.#inDoubt.has(ticket)) return ENDED;
-    if (!held) return this.#unlessDone(ticket, this.#inDoubt.get(ticket) ?? ENDED);
+    if (!held) {
+      const doubt = this.#inDoubt.get(ticket);
+      // A close rolled it back, so there is no marker to look for.
+      if (!doubt && (this.#isClosed || this.#batches.has(ticket))) return ENDED;
+      return this.#unlessDone(ticket, doubt ?? { rollback: ENDED, claimed: [ticket] });
+    }
     const { session } = held;
     const fault = session.fault;
     if (fault || held.serverWasDown) {
@@ -136,7 +165,7 @@ export class Claims {
       const outage = code
         ? code === DISK_FULL
         : (cause instanceof NoAnswer && !isHandlerSlow) || (await this.#serverWasDown(held));
-      return this.#unlessDone(ticket, { cause, outage });
+      return this.#unlessDone(ticket, { rollback: { cause, outage }, claimed: held.claimed });
     }
   }
 
@@ -160,17 +189,16 @@ export class Claims {
 
   /** What is still to be written before the commit. Most runs need nothing. */
   #lastWrites(
-    { askedAt, begun, session }: Held,
+    { askedAt, begun, session, claimed }: Held,
     ticket: Ticket,
     doneTtlMs: number,
     followUps: readonly OutgoingMessage[],
   ): string[] {
     const writes = followUps.length > 0 ? [insertIntoOutbox(this.#database, followUps)] : [];
     if (doneTtlMs !== ticket.doneTtlMs || systemClock.now() - askedAt > marginOf(doneTtlMs)) {
-      const key = bytesLiteral(keyBytes(ticket.key));
       const { schema } = this.#database;
       writes.push(
-        `UPDATE ${schema}.done SET expires_at = ${fromNow(doneTtlMs)} WHERE key = ${key}`,
+        `UPDATE ${schema}.done SET expires_at = ${fromNow(doneTtlMs)} WHERE key = ANY (${keysLiteral(claimed)})`,
       );
     }
     if (session.mayNotBeDurable) writes.push(`SELECT ${DURABLE}`);
@@ -203,25 +231,37 @@ export class Claims {
   }
 
   /** A commit whose answer was lost may have gone through. Another event's marker is no proof. */
-  async #unlessDone(ticket: Ticket, rollback: Rollback): Promise<"done" | Rollback> {
-    this.#inDoubt.set(ticket, rollback);
+  async #unlessDone(ticket: Ticket, doubt: Doubt): Promise<"done" | Rollback> {
+    this.#inDoubt.set(ticket, doubt);
     this.#mayBeUnreplicated = true;
-    return (await this.#confirmMarker(ticket.key, ticket.fingerprint)) ? "done" : rollback;
+    return (await this.#confirmMarkers(doubt.claimed)) ? "done" : doubt.rollback;
+  }
+
+  async #confirmDone(
+    events: readonly EventKey[],
+    refusals: readonly (Refusal | undefined)[],
+  ): Promise<void> {
+    const index = refusals.findIndex((refusal) => refusal?.state === "done");
+    if (index !== -1)
+      await this.#confirmMarkers([
+        { key: events[index]!.key, fingerprint: refusals[index]!.fingerprint },
+      ]);
   }
 
   /**
-   * Looks for a marker by writing it again. A commit that was cancelled while it waited for a standby
+   * Looks for markers by writing them again. A commit that was cancelled while it waited for a standby
    * is visible but not safe, and only a later one that succeeds makes it so.
    */
-  async #confirmMarker(key: string, fingerprint: string | undefined): Promise<boolean> {
+  async #confirmMarkers(events: readonly EventKey[]): Promise<boolean> {
     const rows = await this.#database.query(
       `UPDATE ${this.#database.schema}.done SET expires_at = expires_at
-       WHERE key = $1 AND expires_at > now() AND fingerprint IS NOT DISTINCT FROM $2
+       FROM unnest($1::bytea[], $2::bigint[]) AS event (k, digits)
+       WHERE key = k AND expires_at > now() AND fingerprint IS NOT DISTINCT FROM digits
        RETURNING ${DURABLE}`,
-      [keyBytes(key), fingerprint],
+      [events.map(({ key }) => keyBytes(key)), events.map(({ fingerprint }) => fingerprint)],
     );
     if (rows.length > 0) this.#mayBeUnreplicated = false;
-    return rows.length > 0;
+    return rows.length === events.length;
   }
 }
 

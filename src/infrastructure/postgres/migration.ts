@@ -112,6 +112,37 @@ const VERSIONS: readonly ((schema: string) => string)[] = [
           THEN set_config('transaction_timeout', '0', true) END,
         CASE current_setting('synchronous_commit') WHEN 'off'
           THEN set_config('synchronous_commit', 'on', true) END);
+    END $claim$;
+
+    -- A batch takes no advisory locks, of which the server has room for only a few thousand. Its markers
+    -- are its lease: an insert that meets another transaction's must wait, and after a moment that is
+    -- taken for "busy". It answers only for the events that it did not claim.
+    CREATE FUNCTION ${schema}.claim_all(wanted bytea[], digits bigint[], until timestamptz, give_up timestamptz)
+    RETURNS TABLE (refused bytea, answer text) LANGUAGE plpgsql SET lock_timeout = '5ms' AS $claim$
+    DECLARE
+      half integer := cardinality(wanted) / 2;
+      taken bytea[];
+      rest bytea[];
+    BEGIN
+      WITH added AS (
+        INSERT INTO ${schema}.done SELECT k, until, d FROM unnest(wanted, digits) AS event (k, d)
+        ON CONFLICT DO NOTHING RETURNING key
+      ) SELECT array_agg(key) INTO taken FROM added;
+      IF cardinality(taken) = cardinality(wanted) THEN RETURN; END IF;
+      rest := ARRAY (SELECT unnest(wanted) EXCEPT SELECT unnest(taken));
+      WITH expired AS (
+        UPDATE ${schema}.done SET expires_at = until, fingerprint = digits[array_position(wanted, key)]
+        WHERE key = ANY (rest) AND expires_at <= clock_timestamp() RETURNING key
+      ) SELECT array_agg(key) INTO taken FROM expired;
+      RETURN QUERY SELECT k, coalesce((SELECT concat_ws(',', 'done', fingerprint) FROM ${schema}.done WHERE key = k), 'busy')
+        FROM (SELECT unnest(rest) EXCEPT SELECT unnest(taken)) AS event (k);
+    EXCEPTION WHEN lock_not_available OR serialization_failure THEN
+      IF half = 0 OR clock_timestamp() > give_up THEN
+        RETURN QUERY SELECT unnest(wanted), 'busy';
+      ELSE
+        RETURN QUERY SELECT * FROM ${schema}.claim_all(wanted[:half], digits[:half], until, give_up);
+        RETURN QUERY SELECT * FROM ${schema}.claim_all(wanted[half + 1:], digits[half + 1:], until, give_up);
+      END IF;
     END $claim$;`,
 ];
 

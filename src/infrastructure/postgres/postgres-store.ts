@@ -114,6 +114,11 @@ export function postgresStore(pool: Pool, options: PostgresStoreOptions = {}): P
       pruner.pruneIfDue();
       return claims.claim(ticket);
     },
+    async claimAll(ticket, events) {
+      await ready();
+      pruner.pruneIfDue();
+      return claims.claimAll(ticket, events);
+    },
     renew: (ticket) => claims.renew(ticket),
     async complete(ticket, doneTtlMs, followUps) {
       const answer = await claims.complete(ticket, doneTtlMs, followUps);

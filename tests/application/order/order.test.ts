@@ -148,6 +148,44 @@ test("one that is late only because no worker ran does not", async () => {
   assert.deepEqual(done(), [0, 1, 2]);
 });
 
+test("nor does one whose copy a store outage held up", async () => {
+  const rig = virtualRig();
+  const { handle, done } = recording(
+    (n, attempt) => n === 0 && attempt === 1 && rig.down.add("change"),
+  );
+  await rig.start({ orderBy, onParked: "continue", retryDelaysMs: [MINUTE], handle });
+  await publishEach(rig, [0, 1]);
+  await rig.pass(3 * MINUTE);
+  rig.down.clear();
+  await rig.pass(2 * MINUTE);
+  assert.deepEqual([done(), rig.of("warning")], [[0, 1], []]);
+});
+
+test("a hold that is made of short waits costs few hops too", async () => {
+  const rig = virtualRig();
+  const { handle, done } = recording(
+    (n) => n === 0 && rig.clock.now() < 10 * MINUTE && new RetryLater(1000),
+  );
+  await rig.start({ orderBy, handle });
+  await publishEach(rig, range(1000));
+  await rig.pass(12 * MINUTE);
+  assert.deepEqual(done(), range(1000));
+  assert.ok(rig.of("postponed").filter(({ eventId }) => eventId === "e999").length <= 70);
+});
+
+test("slow handlers give the window back before the broker's consumer timeout", async () => {
+  const rig = virtualRig();
+  await rig.start({ orderBy, handle: () => sleep(rig.clock, 40_000) });
+  await publishEach(
+    rig,
+    range(512).map((key) => key * KEY),
+  );
+  await rig.pass(25 * MINUTE);
+  assert.ok(rig.of("disconnected").length > 0);
+  await rig.pass(12 * MINUTE);
+  assert.deepEqual([rig.of("handled").length, rig.of("started").length], [512, 512]);
+});
+
 test("conflicts, unknown events and messages that give no key hold none", async () => {
   const rig = virtualRig();
   const { handle, done } = recording();
@@ -207,6 +245,21 @@ test("a schema's RetryLater waits in place and shows in the state, for up to 24 
   await rig.pass(23 * 60 * MINUTE);
   assert.deepEqual(done(), [0, 1]);
   await rig.pass(62 * MINUTE);
+  assert.deepEqual([done(), parkedOf(rig)], [[0, 1, 3], ["e2 exhausted"]]);
+});
+
+test("a reading that times out is tried again in place, and parked after its attempts", async () => {
+  const rig = virtualRig();
+  const { handle, done } = recording();
+  const hangs = { 0: 1, 2: Infinity };
+  await rig.start({
+    orderBy,
+    handle,
+    timeoutMs: 5000,
+    event: checkedBy(rig, (n) => hangs[n]-- > 0 && gate().opened),
+  });
+  await publishEach(rig, range(4));
+  await rig.pass(MINUTE);
   assert.deepEqual([done(), parkedOf(rig)], [[0, 1, 3], ["e2 exhausted"]]);
 });
 

@@ -36,6 +36,26 @@ async function handle({ id, payload }, context) {
   if (throws) throw new Error("this attempt was told to fail");
 }
 
+const Next = choreEvent(`${queue}.next`, defineEvent);
+
+/** With a transaction, each event also gets a row and a follow-up. */
+async function handleBatch(events, { tx, of, fail }) {
+  const first = runs;
+  for (const event of events)
+    record({ type: "began", run: runs++, id: event.id, attempt: of(event).attempt });
+  if (events.some(({ payload }) => payload.kills)) process.kill(process.pid, "SIGKILL");
+  await tx?.query("INSERT INTO effects SELECT unnest($1::text[]), $2", [
+    events.map(({ id }) => id),
+    Date.now(),
+  ]);
+  for (const [index, event] of events.entries()) {
+    const throws = of(event).attempt <= event.payload.throws;
+    if (throws) fail(event, new Error("this attempt was told to fail"));
+    else if (tx) of(event).publish(Next, {});
+    record({ type: "ended", run: first + index, outcome: throws ? "threw" : "returned" });
+  }
+}
+
 /** Set up as the guide advises. */
 function ownClient() {
   const nodes = server.ports.map((port) => ({ host: "127.0.0.1", port }));
@@ -89,7 +109,7 @@ const worker = await startWorker({
     defineConsumer({
       queue,
       event: choreEvent(queue, defineEvent),
-      handle,
+      ...(settings.consumer.batch ? { handleBatch } : { handle }),
       ...settings.consumer,
       ...consumer,
     }),

@@ -55,6 +55,24 @@ function testOn(adapters) {
 onEveryStore("a trace", (adapters) => {
   const it = testOn(adapters);
 
+  it("gives a batch one span, linked to the spans that sent its events", async (rig) => {
+    const handleBatch = () => inSpan("insert", () => {});
+    await rig.start({ batch: { size: 3, waitMs: 20_000 }, handleBatch }, tracing(rig));
+    const publisher = createPublisher(traced(rig.broker), rig.event);
+    for (const n of [1, 2, 3]) await publisher.publish({ n });
+    const spans = await spansOf(rig, 5);
+    const sends = exporter.getFinishedSpans().filter(({ kind }) => kind === SpanKind.PRODUCER);
+    const { links, attributes } = spans["process Q"]!;
+    assert.deepEqual(
+      links.map((link) => link.context.spanId),
+      sends.map((span) => span.spanContext().spanId),
+    );
+    assert.deepEqual(
+      [attributes["messaging.batch.message_count"], "process Q > insert" in spans],
+      [3, true],
+    );
+  });
+
   it("runs from a request through a retry and a follow-up, with no payload", async (rig) => {
     const { queue } = rig;
     const payload = v.object({ card: v.string() });
