@@ -40,7 +40,6 @@ export class Batches {
   readonly #runner: Executor<Call>;
   /** By handler, and then by the size and the rate limit's key. */
   readonly #forming = new Map<Handler, Map<string | number, Forming>>();
-  readonly #waiting = new Map<Job, (outcome: Outcome) => void>();
   readonly #largest: number;
 
   constructor(runtime: ConsumerRuntime, scheduler: Scheduler, runner: Executor<Call>) {
@@ -84,7 +83,7 @@ export class Batches {
     const original = byKey.get(storeKey);
     if (original) return original.then(() => this.run(job));
 
-    const outcome = new Promise<Outcome>((resolve) => this.#waiting.set(job, resolve));
+    const outcome = new Promise<Outcome>((resolve) => (job.onOutcome = resolve));
     byKey.set(storeKey, outcome);
     if (claim.jobs.push(job) >= size) full.abort();
     return outcome;
@@ -164,7 +163,6 @@ export class Batches {
 
   #end(job: Job, outcome: Outcome): void {
     const { handlerMs } = job;
-    this.#waiting.get(job)!(handlerMs === outcome.handlerMs ? outcome : { ...outcome, handlerMs });
-    this.#waiting.delete(job);
+    job.onOutcome!(handlerMs === outcome.handlerMs ? outcome : { ...outcome, handlerMs });
   }
 }

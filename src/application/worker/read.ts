@@ -12,6 +12,7 @@ import { CAUSATION_HEADER } from "../headers.ts";
 import type { Delivery } from "../ports/broker.ts";
 import { type Clock, within } from "../ports/clock.ts";
 import { dispatch, nameOf } from "./dispatch.ts";
+import type { Outcome } from "./fate.ts";
 import type { History } from "./history.ts";
 import { keyFrom, numbersAsText, withLazyId } from "./keys.ts";
 import { type Reading, Readings } from "./readings.ts";
@@ -36,8 +37,9 @@ export interface Job extends Arrival {
   readonly rateKey: string | undefined;
   /** With `orderBy`. */
   readonly orderKey: string | undefined;
-  /** How long the last batch that it was in ran. */
-  handlerMs?: number | undefined;
+  /** With `handleBatch`: how long the last batch that it was in ran, and who waits for its outcome. */
+  handlerMs: number | undefined;
+  onOutcome: ((outcome: Outcome) => void) | undefined;
 }
 
 export type Reader = (arrival: Arrival) => Job | Promise<Job>;
@@ -106,6 +108,8 @@ export function jobReader(consumer: Consumer, namespace: string | undefined, clo
           fingerprint,
           rateKey,
           orderKey,
+          handlerMs: undefined,
+          onOutcome: undefined,
         };
       },
     );

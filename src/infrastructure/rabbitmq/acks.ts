@@ -9,6 +9,13 @@ const HOLD_MS = 5;
 const MAX_HELD = 32;
 
 /**
+ * The broker looks for a single ack's tag from the oldest unsettled delivery on. So when this many are
+ * ahead of their turn, as after a batch that overtook another, they wait briefly for a multiple ack.
+ */
+const MANY_AHEAD = 64;
+const AHEAD_WAIT_MS = 200;
+
+/**
  * Settles one channel's deliveries, each at most once: a repeated tag closes the channel. The acks
  * of one event-loop turn are summed up in a multiple ack as far as no earlier delivery is
  * unsettled. The rest go singly, so one slow handler holds nothing up.
@@ -21,6 +28,10 @@ export class Acks {
   #lastSentAt = -Infinity;
   #hold: Alarm | undefined;
   #isFlushDue = false;
+  /** Acks that wait for an earlier delivery, and the latest delivery that was waited for in vain. */
+  #ahead: number[] = [];
+  #aheadAlarm: Alarm | undefined;
+  #slowTag = 0;
 
   constructor(channel: Channel) {
     this.#channel = channel;
@@ -37,10 +48,10 @@ export class Acks {
     if (this.#isFlushDue) return;
     const ms = this.#lastSentAt + HOLD_MS - systemClock.now();
     if (ms > 0 && count < Math.min(backlog, MAX_HELD)) {
-      this.#hold ??= systemClock.after(ms, this.flush);
+      this.#hold ??= systemClock.after(ms, this.#send);
     } else {
       this.#isFlushDue = true;
-      this.#channel.connection.client.beforeWrite(this.flush);
+      this.#channel.connection.client.beforeWrite(this.#send);
     }
   }
 
@@ -65,8 +76,14 @@ export class Acks {
     if (ms > 0) await sleep(systemClock, ms);
   }
 
+  /** Sends every ack that has been made. */
   readonly flush = (): void => {
-    const due = this.#due;
+    [this.#slowTag = 0] = this.#unsettled;
+    this.#send();
+  };
+
+  readonly #send = (): void => {
+    const due = this.#ahead.length > 0 ? this.#ahead.concat(this.#due) : this.#due;
     this.#due = [];
     this.#hold?.cancel();
     this.#hold = undefined;
@@ -81,6 +98,10 @@ export class Acks {
       else singles.push(tag);
     }
     if (through > 0) this.#channel.tell((raw) => raw.basicAck(through, true));
-    for (const tag of singles) this.#channel.tell((raw) => raw.basicAck(tag));
+    const mayWait = singles.length >= MANY_AHEAD && oldestUnsettled > this.#slowTag;
+    this.#ahead = mayWait ? singles : [];
+    if (!mayWait || through > 0) this.#aheadAlarm &&= void this.#aheadAlarm.cancel();
+    if (mayWait) this.#aheadAlarm ??= systemClock.after(AHEAD_WAIT_MS, this.flush);
+    else for (const tag of singles) this.#channel.tell((raw) => raw.basicAck(tag));
   };
 }
