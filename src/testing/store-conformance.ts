@@ -248,6 +248,7 @@ const RULES: Record<string, (trial: Trial) => Promise<void>> = {
     const [released, completed] = [t.ticket(), t.ticket()];
     for (let i = 0; i < 2; i++) assert.deepEqual(await statesOf(released), restAre("claimed"));
     assert.deepEqual(await statesOf(t.ticket()), restAre("busy"));
+    assert.equal(await t.look(expired), "busy");
     await store.release(released);
     assert.deepEqual(await statesOf(completed), restAre("claimed"));
     assert.equal(await store.complete(completed, LONG_MS), "done");

@@ -27,7 +27,7 @@ describe("the reference", () => {
   test("lists the reports", () => assertLists("Report", named("Report").literals("type")));
 
   const tabled = names.filter(
-    ({ name, isOptions }) => isOptions || /^(Handler|Middleware)Context$|^Health$/.test(name),
+    ({ name, isOptions }) => isOptions || /^(Handler|Middleware|Batch)Context$|^Health$/.test(name),
   );
   for (const { name, members } of tabled) {
     const own = members.map((member) => member.name);

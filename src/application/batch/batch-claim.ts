@@ -1,4 +1,4 @@
-import { PermanentError } from "../errors.ts";
+import { ignore, PermanentError } from "../errors.ts";
 import { areInConflict } from "../events/fingerprint.ts";
 import type { ClaimState, LeaseStore } from "../guard/lease.ts";
 import type { OutgoingMessage } from "../ports/broker.ts";
@@ -7,7 +7,7 @@ import type { Claim, IdempotencyStore, Rollback, Ticket } from "../ports/store.t
 import type { Job } from "../worker/read.ts";
 
 /** Each step asks for a renewal, so one serves all that follow it this closely. */
-const RENEWAL_SERVES_MS = 50;
+export const RENEWAL_SERVES_MS = 50;
 
 /**
  * Makes the events of a batch look like one to a lease. A store with `claimAll` holds them under one
@@ -19,6 +19,8 @@ export class BatchClaim implements LeaseStore {
   isSealed = false;
   /** Those that the handler has failed, which get no marker. */
   failures: ReadonlyMap<Job, unknown> | undefined;
+  /** Those whose markers the store refused at the last try. */
+  unmarked: Map<Job, unknown> | undefined;
   readonly #store: IdempotencyStore<unknown>;
   readonly #clock: Clock;
   readonly #onRefused: (job: Job, state: Exclude<ClaimState, "claimed">) => void;
@@ -76,9 +78,14 @@ export class BatchClaim implements LeaseStore {
   ): Promise<"done" | Rollback> {
     const store = this.#store;
     if (store.claimAll) return store.complete(ticket, doneTtlMs, followUps);
+    const refused = new Map<Job, unknown>();
     await this.#forEach<unknown>(ticket, (each, job) =>
-      this.failures?.has(job) ? store.release(each) : store.complete(each, doneTtlMs),
+      this.failures?.has(job)
+        ? store.release(each).catch(ignore)
+        : store.complete(each, doneTtlMs).catch((error: unknown) => refused.set(job, error)),
     );
+    this.unmarked = refused;
+    if (refused.size > 0) throw refused.values().next().value;
     return "done";
   }
 

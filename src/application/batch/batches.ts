@@ -8,8 +8,10 @@ import { patienceOf } from "../consumer/consumer.ts";
 import type { Handler } from "../consumer/handler.ts";
 import { WAIT_MS } from "../consumer/topology.ts";
 import { hasCode } from "../errors.ts";
+import { areInConflict } from "../events/fingerprint.ts";
 import { sleep } from "../ports/clock.ts";
-import { type Outcome, refusalOf } from "../worker/fate.ts";
+import { MAX_DEFERRED_MS, type RetryLater } from "../retry-later.ts";
+import { ABANDONED, BUSY, type Outcome, refusalOf } from "../worker/fate.ts";
 import type { History } from "../worker/history.ts";
 import type { Job } from "../worker/read.ts";
 import type { ConsumerRuntime } from "../worker/runtime.ts";
@@ -24,7 +26,7 @@ const SHRINK_PER_DEATH = 4;
 interface Forming {
   readonly claim: BatchClaim;
   readonly signal: AbortSignal;
-  readonly byKey: Map<string, Promise<Outcome>>;
+  readonly byKey: Map<string, { readonly job: Job; readonly outcome: Promise<Outcome> }>;
   readonly full: AbortController;
 }
 
@@ -81,10 +83,11 @@ export class Batches {
     }
     const { claim, byKey, full } = forming!;
     const original = byKey.get(storeKey);
-    if (original) return original.then(() => this.run(job));
+    if (original)
+      return original.outcome.then((outcome) => outcomeOfCopy(job, original.job, outcome));
 
     const outcome = new Promise<Outcome>((resolve) => (job.onOutcome = resolve));
-    byKey.set(storeKey, outcome);
+    byKey.set(storeKey, { job, outcome });
     if (claim.jobs.push(job) >= size) full.abort();
     return outcome;
   }
@@ -106,7 +109,6 @@ export class Batches {
     let failed = await this.#call(claim, leaveAt);
     while (failed) {
       const { jobs } = failed;
-      if (clock.now() > leaveAt) return this.#sendRound(failed);
       const middle = Math.ceil(jobs.length / 2);
       const halves = [jobs.slice(0, middle), jobs.slice(middle)];
       const [one, other] = await Promise.all(
@@ -129,6 +131,7 @@ export class Batches {
       job.handlerMs = outcome.handlerMs ?? job.handlerMs;
       if (!outcome.failures?.has(job)) return true;
       const error = outcome.failures.get(job);
+      if (claim.jobs.length > 1 && isEchoOfFailure(error)) return true;
       const isOwn = outcome.kind !== "spared" || hasCode(error, "PERMANENT", "RETRY_LATER");
       this.#end(job, {
         kind: hasCode(error, "CONFLICT") ? "conflict" : isOwn ? "failed" : "spared",
@@ -137,17 +140,22 @@ export class Batches {
       return false;
     });
     if (jobs.length === 0) return undefined;
-    if (outcome.kind === "rolled-back" && this.#runtime.clock.now() <= leaveAt)
-      return this.#call(this.#claimOf(jobs), leaveAt);
-
-    const isShared =
-      claim.jobs.length > 1 && "error" in outcome && !hasCode(outcome.error, "RETRY_LATER");
-    if (!isShared) jobs.forEach((job) => this.#end(job, outcome));
-    else if (outcome.kind !== "failed" || outcome.loopBlocked || hasCode(outcome.error, "TIMEOUT"))
-      this.#sendRound({ jobs, outcome });
-    else if (jobs.length > 1) return { jobs, outcome };
-    else return this.#call(this.#claimOf(jobs), leaveAt);
-    return undefined;
+    if (
+      claim.jobs.length === 1 ||
+      !("error" in outcome) ||
+      (outcome.kind === "failed" && mayAllWait(jobs, outcome.error))
+    ) {
+      return void jobs.forEach((job) => this.#end(job, outcome));
+    }
+    const isRolledBack = outcome.kind === "rolled-back";
+    const isQuick =
+      outcome.kind === "failed" &&
+      !outcome.loopBlocked &&
+      !hasCode(outcome.error, "TIMEOUT", "RETRY_LATER");
+    if (!(isRolledBack || isQuick) || this.#runtime.clock.now() > leaveAt)
+      return void this.#sendRound({ jobs, outcome });
+    const mayNowSucceed = jobs.length === 1 || (isRolledBack && jobs.length < claim.jobs.length);
+    return mayNowSucceed ? this.#call(this.#claimOf(jobs), leaveAt) : { jobs, outcome };
   }
 
   #sendRound({ jobs, outcome: { kind, error } }: Failed): void {
@@ -165,4 +173,27 @@ export class Batches {
     const { handlerMs } = job;
     job.onOutcome!(handlerMs === outcome.handlerMs ? outcome : { ...outcome, handlerMs });
   }
+}
+
+/** For a message with the key of another in its batch, which has no place there. */
+function outcomeOfCopy(copy: Job, original: Job, { kind }: Outcome): Outcome {
+  const differs = areInConflict(copy.fingerprint, original.fingerprint);
+  if (kind === "succeeded") return refusalOf(differs ? "conflict" : "done");
+  if (kind === "already-done" && !differs) return refusalOf("done");
+  return kind === "abandoned" ? ABANDONED : BUSY;
+}
+
+/** An event that has waited its longest would be parked, which must not happen to it in company. */
+function mayAllWait(jobs: readonly Job[], error: unknown): boolean {
+  if (!hasCode(error, "RETRY_LATER")) return false;
+  return jobs.every(
+    ({ history }) => history.deferredMs + (error as RetryLater).ms <= MAX_DEFERRED_MS,
+  );
+}
+
+/** After one event's statement has failed, SQL refuses those of the others with this state. An ORM wraps it. */
+function isEchoOfFailure(error: unknown, depth = 0): boolean {
+  if (!(error instanceof Error) || depth > 4) return false;
+  const isEcho = (error as { code?: unknown }).code === "25P02" || error.message.includes("25P02");
+  return isEcho || isEchoOfFailure(error.cause, depth + 1);
 }

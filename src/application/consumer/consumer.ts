@@ -192,11 +192,19 @@ export function parseConsumer(options: QueueOptions & { handlers?: unknown }): C
     batchSize,
     singleActiveConsumer: parsed.singleActiveConsumer ?? parsed.orderBy !== undefined,
     prefetch: parsed.prefetch ?? (parsed.orderBy && ORDERED_PREFETCH),
-    concurrency:
-      parsed.concurrency ?? (parsed.prefetch ? Math.ceil(parsed.prefetch / batchSize) : 10),
+    concurrency: parsed.concurrency ?? defaultConcurrency(parsed, batchSize),
     retryQueuePrefix: parsed.retryQueuePrefix ?? `${parsed.queue}.retry`,
     handlers,
   };
+}
+
+function defaultConcurrency(
+  { prefetch, declare, singleActiveConsumer }: QueueOptions,
+  batchSize: number,
+): number {
+  if (prefetch) return Math.ceil(prefetch / batchSize);
+  // A window that cannot adapt holds a batch for every slot, however large the messages are.
+  return batchSize > 1 && (declare !== "all" || singleActiveConsumer) ? 2 : 10;
 }
 
 /** Whether the consumer promises order: by key, or by taking one message at a time from the whole queue. */

@@ -44,7 +44,9 @@ export class Breaker {
       if (this.#failed.size > 0) this.#failed.clear();
       this.open = this.#probe = undefined;
     }
-    if (outcome.kind !== "failed" || !this.#counts(outcome.error)) return outcome;
+    if (outcome.kind !== "failed") return outcome;
+    const errors = new Set([outcome.error, ...(outcome.failures?.values() ?? [])]);
+    if (![...errors].some((error) => this.#counts(error))) return outcome;
 
     const jobs = job.batch?.jobs ?? [job];
     // An event that was failing already when another succeeded says nothing about an outage.

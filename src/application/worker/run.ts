@@ -228,7 +228,10 @@ class Run implements Guarded<void>, BatchRun, InBag {
     if (result.ok) {
       // A retry would repeat the effects, and an ack would hide that duplicates of it can.
       const fault = `the handler succeeded, but the store refuses its marker: ${describeError(result.unmarked).message}`;
-      return { kind: "failed", error: new PermanentError(fault), handlerMs, failures };
+      const [error, unmarked] = [new PermanentError(fault), this.#call.batch?.unmarked];
+      if (!unmarked) return { kind: "failed", error, handlerMs };
+      for (const job of unmarked.keys()) this.fail(job, error);
+      return { kind: "succeeded", handlerMs, failures: this.failures };
     }
     const { error, outage } = result;
     const conflict = this.jobs.length === 1 && this.#parts[0]?.steps?.conflict;

@@ -224,7 +224,7 @@ export class Scheduler {
     if (this.#ageAlarm || this.#waiting.length === 0) return;
     const { clock, consumer } = this.#runtime;
     // Other windows follow the handlers' pace, or are the user's own choice.
-    if (this.flow.room > 0 && !consumer.orderBy) return;
+    if (this.flow.room > 0 && !consumer.orderBy && consumer.batchSize === 1) return;
     this.#ageAlarm = clock.after(patienceOf(consumer), () => this.#releaseOld(), "flow");
   }
 

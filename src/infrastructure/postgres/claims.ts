@@ -43,6 +43,7 @@ interface Doubt {
 
 const SERIALIZATION_FAILURE = "40001";
 const IN_FAILED_TRANSACTION = "25P02";
+const LOCK_TIMEOUT = "55P03";
 const DISK_FULL = "53100";
 
 const ENDED: Rollback = { cause: "it had ended already", outage: false };
@@ -91,7 +92,8 @@ export class Claims {
       begun = await this.#transactions.begin(this.#database, ticket, sql, isRepeat);
     } catch (error) {
       // Someone finished the event a moment ago. The next look has a newer snapshot.
-      if (statementErrorCode(error) === SERIALIZATION_FAILURE)
+      // Or a batch holds it.
+      if ([SERIALIZATION_FAILURE, LOCK_TIMEOUT].includes(statementErrorCode(error)!))
         return events.map(() => ({ state: "busy" }));
       throw explain(error);
     }

@@ -85,8 +85,9 @@ const VERSIONS: readonly ((schema: string) => string)[] = [
     CREATE INDEX members_order ON ${schema}.members (key, score);
 
     -- The marker is written here, and exists for others only if the transaction commits.
+    -- The insert waits only for a batch, which holds the event without the lock.
     CREATE FUNCTION ${schema}.claim_2(wanted bytea, lease_ms text, ttl_ms bigint, digits bigint)
-    RETURNS text LANGUAGE plpgsql AS $claim$
+    RETURNS text LANGUAGE plpgsql SET lock_timeout = '500ms' AS $claim$
     DECLARE
       locked boolean := pg_try_advisory_xact_lock(${lockId(schema, "wanted")});
       answer text;

@@ -20,9 +20,9 @@ export function postgresSets(database: Database, ready: () => Promise<void>): So
           error.message.includes('members" does not exist') ? [] : Promise.reject(error),
         );
       return rows.map((row) => ({
-        name: String(row.name as Buffer),
+        name: String(row.name),
         score: Number(row.score),
-        text: String(row.value as Buffer),
+        text: String(row.value),
       }));
     },
     async change(key, { expected, put, remove }) {

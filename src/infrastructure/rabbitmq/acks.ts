@@ -14,6 +14,8 @@ const MAX_HELD = 32;
  */
 const MANY_AHEAD = 64;
 const AHEAD_WAIT_MS = 200;
+/** After a wait in vain, handlers are taken to be slow for this long, and no ack waits for them. */
+const SLOW_FOR_MS = 5000;
 
 /**
  * Settles one channel's deliveries, each at most once: a repeated tag closes the channel. The acks
@@ -28,10 +30,10 @@ export class Acks {
   #lastSentAt = -Infinity;
   #hold: Alarm | undefined;
   #isFlushDue = false;
-  /** Acks that wait for an earlier delivery, and the latest delivery that was waited for in vain. */
+  /** Acks that wait for an earlier delivery. */
   #ahead: number[] = [];
   #aheadAlarm: Alarm | undefined;
-  #slowTag = 0;
+  #slowUntil = 0;
 
   constructor(channel: Channel) {
     this.#channel = channel;
@@ -78,7 +80,7 @@ export class Acks {
 
   /** Sends every ack that has been made. */
   readonly flush = (): void => {
-    [this.#slowTag = 0] = this.#unsettled;
+    this.#slowUntil = systemClock.now() + SLOW_FOR_MS;
     this.#send();
   };
 
@@ -98,9 +100,9 @@ export class Acks {
       else singles.push(tag);
     }
     if (through > 0) this.#channel.tell((raw) => raw.basicAck(through, true));
-    const mayWait = singles.length >= MANY_AHEAD && oldestUnsettled > this.#slowTag;
+    const mayWait = singles.length >= MANY_AHEAD && this.#lastSentAt >= this.#slowUntil;
     this.#ahead = mayWait ? singles : [];
-    if (!mayWait || through > 0) this.#aheadAlarm &&= void this.#aheadAlarm.cancel();
+    if (!mayWait) this.#aheadAlarm &&= void this.#aheadAlarm.cancel();
     if (mayWait) this.#aheadAlarm ??= systemClock.after(AHEAD_WAIT_MS, this.flush);
     else for (const tag of singles) this.#channel.tell((raw) => raw.basicAck(tag));
   };

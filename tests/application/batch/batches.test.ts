@@ -13,8 +13,9 @@ import {
 } from "../../../src/index.ts";
 import { TestWorker } from "../../../src/testing/index.ts";
 import { busiest, statesOf } from "../../support/flow.ts";
-import { ask, onEveryStore } from "../../support/postgres.ts";
+import { ask, onEveryStore, onPostgres } from "../../support/postgres.ts";
 import { publishMany, range, withRig } from "../../support/rig.ts";
+import { needsPostgres } from "../../support/servers.ts";
 import { gate } from "../../support/until.ts";
 import { virtualRig } from "../../support/virtual-time.ts";
 
@@ -22,12 +23,7 @@ const numbersOf = (events) => events.map(({ payload }) => payload.n);
 const idsOf = (reports) => reports.map(({ eventId }) => eventId).sort();
 
 /** Starts a batch consumer on a backlog, and gives the numbers of each call. */
-async function batching(
-  rig,
-  count,
-  { handleBatch = (() => {}) as any, ...options } = {} as any,
-  more = {},
-) {
+async function batching(rig, count, { handleBatch = () => {}, ...options } = {}, more = {}) {
   const calls: number[][] = [];
   const recorded = (events, context) => (
     calls.push(numbersOf(events)),
@@ -136,6 +132,53 @@ onEveryStore("handleBatch", (adapters) => {
   });
 });
 
+test(
+  "on Postgres, the events after a failed statement are not charged for it",
+  needsPostgres,
+  withRig(onPostgres, async (rig) => {
+    await batching(rig, 20, {
+      async handleBatch(events, { tx, fail }) {
+        for (const event of events)
+          await tx
+            .query("SELECT 1 / $1::integer", [event.payload.n - 3])
+            .catch((error) => fail(event, error));
+      },
+    });
+    await Promise.all([rig.seen("handled", 19), rig.seen("parked")]);
+    assert.deepEqual([idsOf(rig.of("retried")), idsOf(rig.of("parked"))], [["e3"], ["e3"]]);
+  }),
+);
+
+test("many messages with one key are settled with their first", async () => {
+  const rig = virtualRig();
+  const { calls } = await batching(rig, 500, { key: () => "one" });
+  await rig.pass(50);
+  assert.deepEqual([calls, rig.of("duplicate").length], [[[0]], 499]);
+});
+
+test("an event whose marker is refused is parked, and no event of its batch runs again", async () => {
+  const rig = virtualRig();
+  const complete = (ticket, ...rest) =>
+    ticket.key.endsWith(":e2")
+      ? Promise.reject(new Error("refused"))
+      : rig.store.complete(ticket, ...rest);
+  const { calls } = await batching(rig, 5, {}, { store: { ...rig.store, complete } });
+  await rig.pass(20_000);
+  assert.deepEqual(
+    [calls.length, rig.of("handled").length, idsOf(rig.of("parked"))],
+    [1, 4, ["e2"]],
+  );
+});
+
+test("one event that asks to wait for ever is parked alone", async () => {
+  const rig = virtualRig();
+  const handleBatch = (events) =>
+    numbersOf(events).includes(5) && Promise.reject(new RetryLater(1e9));
+  await batching(rig, 16, { handleBatch });
+  await rig.pass(10_000);
+  assert.deepEqual([rig.of("handled").length, idsOf(rig.of("parked"))], [15, ["e5"]]);
+});
+
 test("a lone event waits for waitMs and no longer, a full batch not at all, and a stop for neither", async () => {
   const rig = virtualRig();
   const { calls, worker } = await batching(rig, 0, { batch: { size: 50, waitMs: 5000 } });
@@ -237,7 +280,9 @@ test("under a limit for each key, a batch has one key", async () => {
 for (const [how, fails] of Object.entries({
   throws: () => Promise.reject(new Error("down")),
   "fails every event": (events, { fail }) =>
-    events.forEach((event) => fail(event, new Error("down"))),
+    events.forEach((event) =>
+      fail(event, new (event.id === "e0" ? PermanentError : Error)("down")),
+    ),
 })) {
   test(`the breaker spares a backlog from a handler that ${how}`, async () => {
     const rig = virtualRig();
@@ -252,7 +297,10 @@ for (const [how, fails] of Object.entries({
     await rig.pass(119_999);
     assert.ok(calls.length < 120 + 40, String(calls.length));
     await rig.pass(5000);
-    assert.deepEqual([rig.of("handled").length, statesOf(rig)], [600, ["breaker-open", "flowing"]]);
+    assert.deepEqual(
+      [rig.of("handled").length, statesOf(rig)],
+      [how === "throws" ? 600 : 599, ["breaker-open", "flowing"]],
+    );
   });
 }
 

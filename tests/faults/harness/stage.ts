@@ -2,6 +2,7 @@ import assert from "node:assert/strict";
 import { setTimeout as sleep } from "node:timers/promises";
 import { startPostgres } from "../../../scripts/services/index.ts";
 import { startRedis } from "../../../scripts/services/redis.ts";
+import { RENEWAL_SERVES_MS } from "../../../src/application/batch/batch-claim.ts";
 import { delaysOf } from "../../../src/application/consumer/topology.ts";
 import { rabbitmq } from "../../../src/infrastructure/rabbitmq/index.ts";
 import { redisStore } from "../../../src/infrastructure/redis/index.ts";
@@ -143,7 +144,9 @@ export class Stage {
 
   journal() {
     if (this.#options.storeKind === "postgres") return readEffects(this.stores[0]);
-    const read = (store) => readJournal(store, this.#options.consumer);
+    const { batch, leaseMs, doneTtlMs } = this.#options.consumer;
+    const read = (store) =>
+      readJournal(store, { leaseMs: leaseMs + (batch ? RENEWAL_SERVES_MS : 0), doneTtlMs });
     const sound = this.stores.filter((store) => store !== this.failedStore);
     return mergeJournals(sound.map(read), this.failedStore && read(this.failedStore));
   }
