@@ -131,7 +131,8 @@ export class Batches {
       job.handlerMs = outcome.handlerMs ?? job.handlerMs;
       if (!outcome.failures?.has(job)) return true;
       const error = outcome.failures.get(job);
-      if (claim.jobs.length > 1 && isEchoOfFailure(error)) return true;
+      const mayRunAgain = outcome.kind !== "succeeded" && claim.jobs.length > 1;
+      if (mayRunAgain && isEchoOfFailure(error)) return true;
       const isOwn = outcome.kind !== "spared" || hasCode(error, "PERMANENT", "RETRY_LATER");
       this.#end(job, {
         kind: hasCode(error, "CONFLICT") ? "conflict" : isOwn ? "failed" : "spared",

@@ -149,6 +149,16 @@ test(
   }),
 );
 
+test("an event that is failed with an SQL error of the handler's own database is retried", async () => {
+  const rig = virtualRig();
+  const aborted = Object.assign(new Error("aborted"), { code: "25P02" });
+  await batching(rig, 3, {
+    handleBatch: (events, { fail }) => events.length > 1 && fail(events[1], aborted),
+  });
+  await rig.pass(50);
+  assert.deepEqual([idsOf(rig.of("handled")), idsOf(rig.of("retried"))], [["e0", "e2"], ["e1"]]);
+});
+
 test("many messages with one key are settled with their first", async () => {
   const rig = virtualRig();
   const { calls } = await batching(rig, 500, { key: () => "one" });
