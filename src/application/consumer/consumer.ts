@@ -180,7 +180,7 @@ export function parseConsumer(options: QueueOptions & { handlers?: unknown }): C
   if (given && (event ?? handle ?? handleBatch ?? batch ?? key ?? bindings) !== undefined) {
     throw option.invalidOptions(
       where,
-      "with handlers, event, handle, batch, key and bindings go in each",
+      "with handlers, event, handle, key and bindings go in each, and so do batches",
     );
   }
   const handlers = given ?? [

@@ -23,7 +23,12 @@ const numbersOf = (events) => events.map(({ payload }) => payload.n);
 const idsOf = (reports) => reports.map(({ eventId }) => eventId).sort();
 
 /** Starts a batch consumer on a backlog, and gives the numbers of each call. */
-async function batching(rig, count, { handleBatch = () => {}, ...options } = {}, more = {}) {
+async function batching(
+  rig,
+  count,
+  { handleBatch = (): unknown => undefined, ...options } = {},
+  more = {},
+) {
   const calls: number[][] = [];
   const recorded = (events, context) => (
     calls.push(numbersOf(events)),
