@@ -86,8 +86,10 @@ export class Window {
     this.#meanBytes +=
       (bytes - this.#meanBytes) / (this.#meanBytes === 0 ? 1 : bytes > this.#meanBytes ? 4 : 16);
     const size = Math.min(Math.floor(MAX_BYTES / 2 / (this.#meanBytes + 1)), full);
-    const hasRoom = this.#resizes === 0 && this.#heldBytes < MAX_BYTES / 2;
-    if (hasRoom && size > this.size && (size === full || size >= 2 * this.size)) this.#change(size);
+    // Only once it is full: what is on its way during a change comes again, as redelivered.
+    const isDue =
+      this.#held + 1 >= this.size && this.#resizes === 0 && this.#heldBytes < MAX_BYTES / 2;
+    if (isDue && size > this.size && (size === full || size >= 2 * this.size)) this.#change(size);
   }
 
   #change(size: number): void {

@@ -63,6 +63,11 @@ export class Lane {
   #goAlone = 0;
   /** The one that has gone alone, until the broker is known to have taken it. */
   #lone: Publish | undefined;
+  /**
+   * The exchanges that have taken a publish. The first to any other goes by itself, since the channel's
+   * end would have the unconfirmed ones around it sent twice.
+   */
+  readonly #proven = new Set([""]);
 
   /** `divert` gives another lane for an exchange that is missing or forbidden, and so closes the channel. */
   constructor(
@@ -94,7 +99,7 @@ export class Lane {
 
   add(publish: Publish): void {
     publish.lane = this;
-    if (this.#waiting.size === 0 && this.#channel && this.#hasRoom(this.#channel))
+    if (this.#waiting.size === 0 && this.#channel && this.#hasRoom(this.#channel, publish))
       return this.#send(this.#channel, publish);
     this.#waiting.add(publish);
     this.#pump();
@@ -111,16 +116,18 @@ export class Lane {
     const channel = this.#channel;
     if (!channel) return void this.#open();
     for (const publish of this.#waiting) {
-      if (!this.#hasRoom(channel)) return this.#widenIfStuck();
+      if (!this.#hasRoom(channel, publish)) return this.#widenIfStuck();
       this.#waiting.delete(publish);
       this.#send(channel, publish);
     }
   }
 
-  #hasRoom({ connection }: Channel): boolean {
-    return (
-      !this.#lone && this.#inFlight.members.length < this.#window && connection.client.isWritable
-    );
+  #hasRoom({ connection }: Channel, { exchange }: Publish): boolean {
+    // What the window has been widened by is stuck, and is not waited for.
+    const limit = this.#proven.has(exchange)
+      ? this.#window
+      : Math.max(this.#window - WINDOW, 0) + 1;
+    return !this.#lone && this.#inFlight.members.length < limit && connection.client.isWritable;
   }
 
   #widenIfStuck(): void {
@@ -158,7 +165,8 @@ export class Lane {
         );
       },
     );
-    if (this.#goAlone > 0) this.#awaitVerdict(channel, publish);
+    if (this.#goAlone > 0 || !this.#proven.has(publish.exchange))
+      this.#awaitVerdict(channel, publish);
   }
 
   /** A refusal ends the channel before it answers anything later. A confirm might never come. */
@@ -166,7 +174,8 @@ export class Lane {
     this.#lone = publish;
     channel.raw.basicQos(0).then(() => {
       this.#lone = undefined;
-      this.#goAlone--;
+      this.#goAlone = Math.max(this.#goAlone - 1, 0);
+      this.#proven.add(publish.exchange);
       this.#pump();
     }, ignore);
   }

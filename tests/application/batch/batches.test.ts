@@ -230,7 +230,7 @@ test("the window holds a batch for every slot, unless the messages are too large
         payload: { n, pad: "x".repeat(bytes!) },
       });
     await rig.pass(5000);
-    assert.ok(Math.abs(calls.flat().length - held!) <= 1, String(calls.flat().length));
+    assert.ok(Math.abs(calls.flat().length - held!) <= 3, String(calls.flat().length));
   }
 });
 

@@ -105,6 +105,6 @@ test("a copy of the context has every member, and they work", async () => {
   await rig.pass(0);
   assert.deepEqual(rig.fates(), ["handled 1"]);
   const members =
-    "attempt carry correlationId cutOff exchange headers key now properties publish queue routingKey signal step tx";
+    "attempt batch carry correlationId cutOff exchange headers key now properties publish queue routingKey signal step tx";
   assert.equal(Object.keys(copy).sort().join(" "), members);
 });
