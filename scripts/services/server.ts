@@ -105,7 +105,10 @@ function control(sandbox: Sandbox, launch: Launch): NativeServer {
     if (!child || !isRunning(child)) return;
     if (signal === "SIGKILL") {
       await freeze(); // Finds the forks, and keeps new ones from escaping.
+      const forks = [...frozenForks];
       release("SIGKILL");
+      // Postgres does not start while one of them still has its shared memory.
+      while (await isAnyAlive(forks)) await sleep(10);
     } else {
       release("SIGCONT");
       // Not `child.kill`: under Deno it marks the child as ended before it has.
@@ -123,4 +126,12 @@ function control(sandbox: Sandbox, launch: Launch): NativeServer {
     signal: async (signal) => (signal === "SIGSTOP" ? freeze() : release(signal)),
     stop: () => sandbox.dispose(),
   };
+}
+
+/** A zombie holds nothing, and in a container nobody may ever reap it. */
+async function isAnyAlive(pids: readonly number[]): Promise<boolean> {
+  if (pids.length === 0) return false;
+  // It fails when it finds none.
+  const found = await run("ps", ["-o", "stat=", "-p", pids.join()]).catch(() => undefined);
+  return /^\s*[^Z\s]/m.test(found?.stdout ?? "");
 }

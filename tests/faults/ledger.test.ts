@@ -47,7 +47,12 @@ for (const flaw of ["acks before the handler", "acks a busy event"]) {
 
 scenario(
   "a worker with the order taken out is caught",
-  { workers: 1, flaw: "keeps no order", short: true, consumer: { orderBy: true } },
+  {
+    workers: 1,
+    flaw: "keeps no order",
+    short: true,
+    consumer: { orderBy: true, retryDelaysMs: [100, 10_000, 60_000, 600_000] },
+  },
   async (stage) => {
     await stage.traffic.send(1, { key: "a", throws: 1 });
     const ids = await stage.traffic.send(1, { key: "a" });
